@@ -1,0 +1,127 @@
+"""A runtime in the test's own process, and transformers' `generate` to hold it against."""
+
+import asyncio
+import io
+import itertools
+import queue
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from vlplat.backends.runtime import Runtime
+from vlplat.protocol.chat import ChatRequest, Delta, Failed, ImagePart, Message, Sampling
+from vlplat.protocol.models import Launch, LaunchOptions
+
+_ids = itertools.count()
+
+
+def says(*parts, role="user", low_detail=False):
+    return Message(role, tuple(ImagePart.of(p, low_detail) if isinstance(p, bytes) else p for p in parts))
+
+
+def request(*messages, **fields):
+    defaults = {"sampling": Sampling(temperature=0), "max_tokens": 12, "ignore_eos": True, "top_logprobs": 0}
+    return ChatRequest(f"request-{next(_ids)}", messages, **defaults | fields)
+
+
+@dataclass
+class Result:
+    tokens: list = field(default_factory=list)
+    text: str = ""
+    end: object = None
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+    @property
+    def logprobs(self):
+        return [token.logprob for token in self.tokens]
+
+
+class LocalModel:
+    def __init__(self, folder, **options):
+        self.events = queue.SimpleQueue()
+        launch = Launch(folder.name, str(folder), LaunchOptions(**{"devices": "cpu"} | options))
+        self.runtime = Runtime(launch, folder, self.events.put)
+        self.backend = self.runtime.backend
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.runtime.close()
+
+    def prepare(self, chat):
+        return asyncio.run(self.runtime.prepare(chat))
+
+    def collect(self, *requests):
+        results = defaultdict(Result)
+        while not all(results[chat.id].end for chat in requests):
+            for request_id, event in self.events.get(timeout=300):
+                if isinstance(event, Delta):
+                    results[request_id].tokens += event.tokens
+                    results[request_id].text += event.text
+                else:
+                    results[request_id].end = event
+        return [results[chat.id] for chat in requests]
+
+    def together(self, *requests):
+        for job in [self.prepare(chat) for chat in requests]:
+            self.backend.submit(job)
+        return self.collect(*requests)
+
+    def ask(self, *messages, **fields):
+        [result] = self.together(request(*messages, **fields))
+        if isinstance(result.end, Failed):
+            raise result.end.error
+        return result
+
+
+@dataclass
+class Expected:
+    prompt_tokens: int
+    ids: list
+    logprobs: list
+
+
+class Oracle:
+    """Nothing of vlplat's: the checkpoint's processor and `generate`, as its model card shows them."""
+
+    def __init__(self, folder):
+        self.processor = AutoProcessor.from_pretrained(folder)
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        self.model.generation_config.eos_token_id = None
+
+    def generate(self, messages, max_tokens=12, **options):
+        def part(value):
+            if isinstance(value, str):
+                return {"type": "text", "text": value}
+            return {"type": "image", "image": Image.open(io.BytesIO(value.data)).convert("RGB")}
+
+        conversation = [{"role": message.role, "content": list(map(part, message.parts))} for message in messages]
+        inputs = self.processor.apply_chat_template(
+            conversation, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+        output = self.model.generate(
+            **inputs,
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+            **options,
+        )
+        length = inputs["input_ids"].shape[1]
+        ids = output.sequences[0, length:].tolist()
+        logprobs = [float(row[0].log_softmax(-1)[id_]) for row, id_ in zip(output.logits, ids, strict=True)]
+        return Expected(length, ids, logprobs)
+
+
+def assert_same(result, expected):
+    assert not isinstance(result.end, Failed), result.end
+    assert result.end.prompt_tokens == expected.prompt_tokens
+    assert result.ids == expected.ids
+    torch.testing.assert_close(result.logprobs, expected.logprobs, atol=2e-3, rtol=0)

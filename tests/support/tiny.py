@@ -1,0 +1,238 @@
+"""Tiny checkpoints of each architecture, with seeded weights and a small tokenizer of their own."""
+
+import json
+import math
+import zlib
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+NATIVE = [
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "internvl",
+    "llava",
+    "llava_next",
+    "llava_onevision",
+    "idefics3",
+    "smolvlm",
+]
+TRANSFORMERS_ONLY = ["qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3"]
+
+VOCABULARY = 512
+_WORDS = "Describe this picture. What is in these two images, and which colours stand out? Tell me a story."
+_SMOL_TILES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+
+
+def _tokenizer(*extra, **named):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=330, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator([_WORDS, "user assistant system"], trainer)
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>", "<pad>", *named.values(), *extra])
+    return tf.TokenizersBackend(
+        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<pad>", extra_special_tokens=named
+    )
+
+
+def _template(image, images_first=False):
+    text = "{% if part.type == 'text' %}{{ part.text }}{% endif %}"
+    picture = "{% if part.type == 'image' %}" + image + "{% endif %}"
+    loops = [picture, text] if images_first else [picture + text]
+    parts = "".join("{% for part in message.content %}" + body + "{% endfor %}" for body in loops)
+    return (
+        "{% for message in messages %}<|im_start|>{{ message.role }}\n" + parts + "<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+def _text(**more):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "vocab_size": VOCABULARY}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+    return sizes | heads | {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None} | more
+
+
+def _tower(**more):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return sizes | {"image_size": 56, "patch_size": 14} | more
+
+
+def _qwen(kind):
+    tokenizer = _tokenizer(
+        image_token="<|image_pad|>",
+        video_token="<|video_pad|>",
+        vision_start_token="<|vision_start|>",
+        vision_end_token="<|vision_end|>",
+    )
+    third = kind.startswith("qwen3")
+    patch = 16 if third else 14
+    rope = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [4, 2, 2] if third else [2, 3, 3]}
+    text = _text(rope_parameters=rope) | ({"head_dim": 16} if third else {})
+    vision = {"depth": 3, "num_heads": 2, "patch_size": patch}
+    if kind == "qwen2_vl":
+        vision |= {"embed_dim": 32, "hidden_size": 64}
+    else:
+        vision |= {"hidden_size": 32, "intermediate_size": 64, "out_hidden_size": 64}
+    if kind == "qwen2_5_vl":
+        vision |= {"fullatt_block_indexes": [1], "window_size": 56}
+    if third:
+        vision |= {"num_position_embeddings": 64}
+    if kind.startswith("qwen3_vl"):
+        vision |= {"deepstack_visual_indexes": [0, 1]}
+    if kind.endswith("moe"):
+        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    if kind.startswith("qwen3_5"):
+        rope["partial_rotary_factor"] = 1.0
+        text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+        text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in _QWEN_MARKERS}
+    config = tf.AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision, tie_word_embeddings=kind == "qwen2_vl", **ids
+    )
+    size = {"shortest_edge": 4 * (2 * patch) ** 2, "longest_edge": 16384 * (2 * patch) ** 2}
+    processors = {"qwen2_vl": tf.Qwen2VLProcessor, "qwen2_5_vl": tf.Qwen2_5_VLProcessor}
+    processor = processors.get(kind, tf.Qwen3VLProcessor)(
+        image_processor=tf.Qwen2VLImageProcessor(patch_size=patch, size=size),
+        video_processor=(tf.Qwen3VLVideoProcessor if third else tf.Qwen2VLVideoProcessor)(),
+        tokenizer=tokenizer,
+        chat_template=_template("<|vision_start|><|image_pad|><|vision_end|>"),
+    )
+    return config, processor
+
+
+_QWEN_MARKERS = ("image", "video", "vision_start", "vision_end")
+
+
+def _internvl(_):
+    tokenizer = _tokenizer(
+        start_image_token="<img>", end_image_token="</img>", context_image_token="<IMG_CONTEXT>", video_token="<video>"
+    )
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1000.0}  # as InternVL3's
+    config = tf.InternVLConfig(
+        text_config=_text(model_type="qwen2", rope_parameters=rope),
+        vision_config=_tower(image_size=[112, 112], patch_size=[7, 7]),
+        image_token_id=tokenizer.context_image_token_id,
+        image_seq_length=64,
+        tie_word_embeddings=False,
+    )
+    processor = tf.InternVLProcessor(
+        image_processor=tf.GotOcr2ImageProcessor(size={"height": 112, "width": 112}, max_patches=6),
+        video_processor=tf.InternVLVideoProcessor(),
+        tokenizer=tokenizer,
+        image_seq_length=64,
+        chat_template=_template("<IMG_CONTEXT>\n"),
+    )
+    return config, processor
+
+
+def _llava(kind):
+    tokenizer = _tokenizer(image_token="<image>", video_token="<video>")
+    shared = {"tokenizer": tokenizer, "chat_template": _template("<image>\n", images_first=True)}
+    pinpoints = [[56, 112], [112, 56], [112, 112], [168, 224], [224, 280]]
+    fields = {"image_token_index": tokenizer.image_token_id, "tie_word_embeddings": False}
+    if kind == "llava_onevision":
+        fields |= {"image_grid_pinpoints": pinpoints, "video_token_index": tokenizer.video_token_id}
+        fields |= {"vision_aspect_ratio": "anyres_max_25"}
+        text, vision = _text(model_type="qwen2"), _tower(model_type="siglip_vision_model", vision_use_head=False)
+        size = {"height": 56, "width": 56}
+        processor = tf.LlavaOnevisionProcessor(
+            image_processor=tf.LlavaOnevisionImageProcessor(size=size, image_grid_pinpoints=pinpoints),
+            video_processor=tf.LlavaOnevisionVideoProcessor(),
+            num_image_tokens=16,
+            vision_feature_select_strategy="full",
+            vision_aspect_ratio="anyres_max_25",
+            **shared,
+        )
+    else:
+        sizes = {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}}
+        shared |= {"patch_size": 14, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        text, vision = _text(model_type="llama"), _tower(model_type="clip_vision_model")
+        if kind == "llava_next":
+            fields |= {"image_grid_pinpoints": pinpoints}
+            text |= {"model_type": "mistral", "sliding_window": None}
+            images = tf.LlavaNextImageProcessor(image_grid_pinpoints=pinpoints, **sizes)
+            processor = tf.LlavaNextProcessor(image_processor=images, **shared)
+        else:
+            processor = tf.LlavaProcessor(image_processor=tf.CLIPImageProcessor(**sizes), **shared)
+        if kind == "vipllava":
+            fields |= {"vision_feature_layers": [-2, 2]}
+    return tf.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **fields), processor
+
+
+def _smolvlm(kind):
+    tokenizer = _tokenizer(
+        *_SMOL_TILES,
+        image_token="<image>",
+        fake_image_token="<fake_token_around_image>",
+        global_image_token="<global-img>",
+        end_of_utterance_token="<end_of_utterance>",
+        video_token="<video>",
+    )
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1000.0}
+    config = tf.AutoConfig.for_model(
+        kind,
+        text_config=_text(model_type="llama", rope_parameters=rope, attention_bias=kind == "smolvlm"),
+        vision_config=_tower(image_size=64, patch_size=8),
+        image_token_id=tokenizer.image_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+        scale_factor=2,
+    )
+    sizes = {"size": {"longest_edge": 320}, "max_image_size": {"longest_edge": 64}}
+    shared = {"tokenizer": tokenizer, "image_seq_len": 16, "chat_template": _template("<image>")}
+    if kind == "idefics3":
+        return config, tf.Idefics3Processor(image_processor=tf.Idefics3ImageProcessor(**sizes), **shared)
+    video = tf.SmolVLMVideoProcessor()
+    images = tf.SmolVLMImageProcessor(**sizes)
+    return config, tf.SmolVLMProcessor(image_processor=images, video_processor=video, **shared)
+
+
+def _gemma3(_):
+    tokenizer = _tokenizer(image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>")
+    config = tf.Gemma3Config(
+        text_config=_text(head_dim=16, sliding_window=32),
+        vision_config=_tower(),
+        mm_tokens_per_image=4,
+        image_token_index=tokenizer.image_token_id,
+        boi_token_index=tokenizer.boi_token_id,
+        eoi_token_index=tokenizer.eoi_token_id,
+        tie_word_embeddings=False,
+    )
+    images = tf.Gemma3ImageProcessor(size={"height": 56, "width": 56})
+    return config, tf.Gemma3Processor(images, tokenizer, _template("<start_of_image>"), image_seq_length=4)
+
+
+_RECIPES = {"qwen": _qwen, "inte": _internvl, "llav": _llava, "vipl": _llava, "idef": _smolvlm}
+_RECIPES |= {"smol": _smolvlm, "gemm": _gemma3}
+
+
+def _draw(name, shape):
+    """Activations near unit size and peaked attention, so that images and positions move the answer."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+    if name.endswith("bias"):
+        return values * 0.1
+    if len(shape) == 1:
+        return 1 + 0.2 * values
+    if "embed_tokens" in name:
+        return values * 0.5
+    gain = 1.6 if "q_proj" in name or "k_proj" in name else 3 if "lm_head" in name or "down_proj" in name else 1
+    return values * gain / math.sqrt(shape[-1] if "experts" in name else math.prod(shape[1:]))
+
+
+def build(kind, folder, generation_config=None):
+    config, processor = _RECIPES[kind[:4]](kind)
+    model = tf.AutoModelForImageTextToText.from_config(config)
+    for name, parameter in model.named_parameters():
+        parameter.data = _draw(name, parameter.shape)
+    # Control tokens, and ids with no token, never win: an answer runs its full length, and is all text.
+    first_special = processor.tokenizer.convert_tokens_to_ids("<|im_start|>")
+    model.get_output_embeddings().weight.data[first_special:] *= 0.05
+    model.to(torch.bfloat16).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    settings = {"eos_token_id": processor.tokenizer.eos_token_id} | (generation_config or {})
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    return folder

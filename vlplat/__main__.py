@@ -1,0 +1,3 @@
+from vlplat.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""How a model runs. Only a replica imports this package."""

@@ -1,0 +1,65 @@
+"""One request's answer in the making: logits in, events out. Every backend shares it."""
+
+import numpy as np
+import torch
+
+from vlplat.backends.sampler import Sampler
+from vlplat.backends.text_stream import TextStream
+from vlplat.models.prompter import Prompt
+from vlplat.models.vocabulary import Vocabulary
+from vlplat.protocol.chat import ChatRequest, Event, Finished, FinishReason, Token
+from vlplat.protocol.errors import VlplatError
+
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class Answer:
+    def __init__(self, request: ChatRequest, prompt: Prompt, vocabulary: Vocabulary, room: int) -> None:
+        """`room` is what the context has left after the prompt."""
+        self.max_tokens = min(request.max_tokens or room, room)
+        self.cached_tokens = 0
+        self.finished = False
+        self._top_logprobs, self._ignore_eos = request.top_logprobs, request.ignore_eos
+        self._prompt, self._vocabulary = prompt, vocabulary
+        self._sampler = Sampler(request.sampling, prompt.token_ids)
+        self._stream = TextStream(request.stop)
+        self._count = 0
+
+    def step(self, logits: torch.Tensor) -> tuple[int, list[Event]]:
+        """Choose the next token from one row of float32 logits on the CPU."""
+        scores = logits.numpy()
+        if not np.isfinite(scores.max()):
+            raise VlplatError(
+                "The model's output overflowed to NaN or infinity. "
+                "Launch it with --dtype bfloat16 or --dtype float32.",
+                500,
+                "non_finite_logits",
+            )
+        token_id = self._sampler.choose(scores)
+        self._count += 1
+        reason: FinishReason | None = None
+        deltas = []
+        if token_id in self._vocabulary.stop_ids and not self._ignore_eos:
+            reason = "stop"
+        else:
+            data = b"" if self._vocabulary.is_hidden(token_id) else self._vocabulary.token_bytes(token_id)
+            deltas.append(self._stream.add(self._describe(token_id, logits), data))
+            reason = "stop" if self._stream.stopped else "length" if self._count >= self.max_tokens else None
+        if reason:
+            deltas.append(self._stream.finish())
+        events: list[Event] = [delta for delta in deltas if delta.text or delta.tokens]
+        if reason:
+            self.finished = True
+            prompt_tokens, image_tokens = len(self._prompt.token_ids), self._prompt.image_tokens
+            events.append(Finished(reason, prompt_tokens, image_tokens, self.cached_tokens, self._count))
+        return token_id, events
+
+    def _describe(self, token_id: int, logits: torch.Tensor) -> Token:
+        if self._top_logprobs is None:
+            return Token(token_id)
+        logprobs = logits.log_softmax(-1).clamp_(min=_LEAST_LOGPROB)
+
+        def token(id_: int, alternatives: tuple[Token, ...] = ()) -> Token:
+            return Token(id_, self._vocabulary.token_bytes(id_), float(logprobs[id_]), alternatives)
+
+        return token(token_id, tuple(map(token, logprobs.topk(self._top_logprobs).indices.tolist())))

@@ -1,0 +1,70 @@
+"""The vision encoder, run in slices, and the cache of its outputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from cachetools import LRUCache
+from greenlet import getcurrent, greenlet
+
+from vlplat.models.native_model import NativeModel
+from vlplat.models.pretrained import blocks_of, to_device
+from vlplat.models.prompter import PromptImage
+
+
+class Encoder:
+    """Encodes one image at a time, on the engine's thread.
+
+    The forward pass runs in a greenlet, which a hook on each block can leave. So transformers' own modules
+    pause between blocks without being rewritten, and with no second thread to compete for the cores.
+    """
+
+    def __init__(self, model: NativeModel, cache_bytes: int) -> None:
+        self.encoded = 0
+        self.current: PromptImage | None = None
+        self._encode_image = model.encode_image
+        self._device, self._dtype = model.embedding.device, model.embedding.dtype
+        self._cache: LRUCache[str, torch.Tensor] = LRUCache(cache_bytes, lambda features: features.nbytes)
+        self._pass: greenlet | None = None
+        self._should_pause: Callable[[], bool] = bool
+        for block in blocks_of(model.vision):
+            block.register_forward_hook(self._maybe_pause)
+
+    def cached(self, key: str) -> torch.Tensor | None:
+        return self._cache.get(key)
+
+    def start(self, image: PromptImage) -> None:
+        self.current, self._pass = image, greenlet(lambda: self._encode(image))
+
+    def advance(self, should_pause: Callable[[], bool]) -> torch.Tensor | None:
+        """Run at least one block. Returns the features once the image is done."""
+        assert self._pass is not None
+        self._should_pause = should_pause
+        try:
+            features: torch.Tensor | None = self._pass.switch()
+            return features
+        finally:
+            if self._pass.dead:
+                self.current = self._pass = None
+
+    def cancel(self) -> None:
+        if self._pass is not None:
+            self._pass.throw()
+        self.current = self._pass = None
+
+    def _encode(self, image: PromptImage) -> torch.Tensor:
+        features = self._encode_image(to_device(image.load_inputs(), self._device, self._dtype))
+        if len(features) != image.layout.tokens:
+            raise ValueError(
+                f"the vision encoder gave {len(features)} features for {image.layout.tokens} image tokens; "
+                "check that the checkpoint's processor files match its config.json"
+            )
+        self.encoded += 1
+        if features.nbytes <= self._cache.maxsize:
+            self._cache[image.layout.key] = features
+        return features
+
+    def _maybe_pause(self, *_: Any) -> None:
+        current = getcurrent()
+        if current is self._pass and current.parent is not None and self._should_pause():
+            current.parent.switch(None)

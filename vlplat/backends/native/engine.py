@@ -1,0 +1,137 @@
+"""The loop: schedule, run, emit."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+
+from vlplat.backends.base import Job
+from vlplat.backends.native.blocks import BlockPool
+from vlplat.backends.native.encoder import Encoder
+from vlplat.backends.native.request import Request
+from vlplat.backends.native.runner import Runner
+from vlplat.backends.native.scheduler import Chunk, Scheduler
+from vlplat.backends.native.sequence import ImageSpan, Sequence
+from vlplat.protocol.chat import Events, Failed
+from vlplat.protocol.errors import as_error
+
+logger = logging.getLogger(__name__)
+
+MAX_RUNNING = 256
+ENCODER_SLICE_SECONDS = 0.15  # about how long a running stream waits for someone else's image
+
+
+class Engine:
+    """Not thread-safe: one thread makes every call."""
+
+    def __init__(
+        self, runner: Runner, encoder: Encoder, pool: BlockPool, token_budget: int, emit: Callable[[Events], None]
+    ) -> None:
+        self._runner, self._encoder, self._emit = runner, encoder, emit
+        self._scheduler = Scheduler(pool, token_budget, MAX_RUNNING, self._has_features)
+        self._requests: dict[str, Request] = {}
+        self._steps = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests)
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "requests": len(self._requests),
+            "kv_blocks_used": self._scheduler.pool.used,
+            "kv_blocks": self._scheduler.pool.size,
+            "preemptions": self._scheduler.preemptions,
+            "images_encoded": self._encoder.encoded,
+            "steps": self._steps,
+        }
+
+    def add(self, job: Job) -> None:
+        try:
+            request = Request(job)
+        except Exception as error:  # noqa: BLE001 (the request is told)
+            self._fail([job.id], error, "Queueing the request")
+            return
+        self._requests[job.id] = request
+        self._scheduler.add(request.sequence)
+
+    def drop(self, request_id: str) -> None:
+        if request := self._requests.pop(request_id, None):
+            self._scheduler.remove(request.sequence)
+            if (image := self._encoder.current) and not self._waiting_for(image.layout.key):
+                self._encoder.cancel()
+
+    def step(self) -> None:
+        """A failure ends the requests that had a part in it; the others go on."""
+        try:
+            step = self._scheduler.schedule()
+            for sequence in step.preempted:
+                self._requests[sequence.id].features.clear()
+            if step.encode and self._encoder.current is None:
+                sequence, span = step.encode
+                self._encoder.start(self._requests[sequence.id].images[span.key])
+            if step.chunks:
+                self._decode(step.chunks)
+            self._encode()
+        except Exception as error:  # noqa: BLE001 (no part is known, so all are told)
+            self._fail(list(self._requests), error, "The engine")
+
+    def _decode(self, chunks: list[Chunk]) -> None:
+        try:
+            logits = self._runner.run(chunks, self._requests)
+        except Exception as error:  # noqa: BLE001 (the requests are told)
+            self._fail([chunk.sequence.id for chunk in chunks], error, "Running the model")
+            return
+        self._steps += 1
+        for chunk in chunks:
+            self._scheduler.pool.advance(chunk.sequence, chunk.end - chunk.start)
+        events: Events = []
+        for request_id, row in logits.items():
+            events += self._next_token(self._requests[request_id], row)
+        self._emit(events)
+
+    def _next_token(self, request: Request, logits: torch.Tensor) -> Events:
+        sequence, answer = request.sequence, request.job.answer
+        request.features.clear()
+        answer.cached_tokens = sequence.cached_tokens or 0
+        try:
+            token, events = answer.step(logits)
+        except Exception as error:  # noqa: BLE001 (the request is told)
+            self._fail([sequence.id], error, "Sampling")
+            return []
+        sequence.tokens.append(token)
+        if answer.finished:
+            self.drop(sequence.id)
+        return [(sequence.id, event) for event in events]
+
+    def _encode(self) -> None:
+        if (image := self._encoder.current) is None:
+            return
+        deadline = time.monotonic() + ENCODER_SLICE_SECONDS
+        waiting = self._waiting_for(image.layout.key)
+        try:
+            features = self._encoder.advance(lambda: time.monotonic() >= deadline)
+        except Exception as error:  # noqa: BLE001 (the requests are told)
+            self._fail([request.job.id for request in waiting], error, "Encoding an image")
+            return
+        if features is not None:
+            for request in waiting:
+                request.features[image.layout.key] = features
+
+    def _waiting_for(self, key: str) -> list[Request]:
+        waiting = (self._requests[sequence.id] for sequence in self._scheduler.waiting)
+        return [request for request in waiting if key in request.images]
+
+    def _has_features(self, sequence: Sequence, image: ImageSpan) -> bool:
+        held = self._requests[sequence.id].features
+        if image.key not in held and (features := self._encoder.cached(image.key)) is not None:
+            held[image.key] = features
+        return image.key in held
+
+    def _fail(self, request_ids: Iterable[str], error: Exception, doing: str) -> None:
+        request_ids = list(request_ids)
+        logger.error("%s failed for %s", doing, ", ".join(request_ids), exc_info=error)
+        for request_id in request_ids:
+            self.drop(request_id)
+        self._emit([(request_id, Failed(as_error(error, doing))) for request_id in request_ids])

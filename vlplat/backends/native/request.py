@@ -1,0 +1,53 @@
+"""A request inside the engine: its sequence, and the positions and image features that are its own."""
+
+import numpy as np
+import torch
+
+from vlplat.backends.base import Job
+from vlplat.backends.native.sequence import ImageSpan, Sequence
+
+
+class Request:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        prompt = job.prompt
+        self.images = {image.layout.key: image for image in prompt.images}
+        spans = tuple(
+            ImageSpan(image.layout.key, start, start + len(image.layout.token_ids))
+            for image, start in zip(prompt.images, prompt.image_starts, strict=True)
+        )
+        self.sequence = Sequence(job.id, list(prompt.token_ids), spans)
+        # Held from encoding until prefill ends, so that eviction from the encoder cache cannot undo them.
+        self.features: dict[str, torch.Tensor] = {}
+        self._placeholders = [
+            span.start + np.flatnonzero(np.array(image.layout.token_ids) == prompt.placeholder_id)
+            for span, image in zip(spans, prompt.images, strict=True)
+        ]
+        self._positions = self._prompt_positions()
+
+    def positions(self, start: int, end: int) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
+        """[tokens, 3]. The answer counts on from the prompt's last token, which is always text."""
+        index = np.arange(start, end)
+        within = np.minimum(index, len(self._positions) - 1)
+        return self._positions[within] + (index - within)[:, None]
+
+    def image_features(self, start: int, end: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For each image among these tokens: which of them are its placeholders, and their features."""
+        found = []
+        for span, placeholders in zip(self.sequence.images, self._placeholders, strict=True):
+            if span.start < end and start < span.end:
+                first, last = placeholders.searchsorted([start, end])
+                rows = torch.from_numpy(placeholders[first:last] - start)
+                found.append((rows, self.features[span.key][first:last]))
+        return found
+
+    def _prompt_positions(self) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
+        """An image with a grid takes one step in time, and the text after it resumes past its longer side."""
+        positions = np.repeat(np.arange(len(self.sequence.tokens))[:, None], 3, axis=1)
+        for image, placeholders in zip(self.job.prompt.images, self._placeholders, strict=True):
+            if image.layout.grid:
+                rows, columns = image.layout.grid
+                origin = positions[placeholders[0], 0]
+                positions[placeholders] = origin + np.indices((1, rows, columns)).reshape(3, -1).T
+                positions[placeholders[-1] + 1 :] -= rows * columns - max(rows, columns)
+        return positions

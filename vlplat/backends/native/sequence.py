@@ -1,0 +1,21 @@
+"""A request as the scheduler sees it: integers, and a key for each image."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ImageSpan:
+    key: str
+    start: int
+    end: int
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: str
+    tokens: list[int]  # the prompt, then the answer so far
+    images: tuple[ImageSpan, ...] = ()
+    computed: int = 0  # how many tokens have their keys and values in `blocks`
+    blocks: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
+    cached_tokens: int | None = None  # what the prefix cache gave on first admission

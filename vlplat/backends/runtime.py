@@ -1,0 +1,139 @@
+"""A loaded model: the family's prompter in front of a backend."""
+
+import asyncio
+import io
+import logging
+import queue
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from PIL import Image
+
+from vlplat.backends import hardware
+from vlplat.backends.answer import Answer
+from vlplat.backends.base import Backend, Job, Setup
+from vlplat.backends.image_store import ImageStore
+from vlplat.backends.sampler import with_defaults
+from vlplat.media.budget import image_limit
+from vlplat.media.decoder_pool import DecoderPool
+from vlplat.models.checkpoint import Checkpoint
+from vlplat.models.prompter import Prompt, PromptImage
+from vlplat.models.registry import load_registry
+from vlplat.protocol.chat import ChatRequest, Event, Events, Failed, Finished, ImagePart, Message
+from vlplat.protocol.errors import VlplatError, launch_error
+from vlplat.protocol.models import Launch, Loaded
+
+logger = logging.getLogger(__name__)
+
+_IMAGE_WORKERS = 2
+_WARM_UP = "warm-up"
+
+
+class Runtime:
+    def __init__(self, launch: Launch, folder: Path, emit: Callable[[Events], None]) -> None:
+        self._launch, self._emit = launch, emit
+        self._warm_up_events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._checkpoint = Checkpoint(folder)
+        registry, options = load_registry(), launch.options
+        family = registry.family_of(self._checkpoint.config)
+        device = hardware.choose_device(options.devices)
+        dtype = hardware.choose_dtype(options.dtype, device)
+        self._prompter = family.prompter(self._checkpoint)
+        setup = Setup(self._checkpoint, family, self._prompter, options, device, dtype, self._route)
+        backend_name, backend_class, notices = _choose_backend(setup)
+        self.backend = backend_class(setup)
+
+        self._decoders = DecoderPool(_IMAGE_WORKERS)
+        self._images = ImageStore(self._prompter, self._decoders)
+        # Two pools, so that a text request never waits behind someone's pictures.
+        self._image_threads = ThreadPoolExecutor(_IMAGE_WORKERS, "image", hardware.use_one_core)
+        self._text_threads = ThreadPoolExecutor(2, "prompt", hardware.use_one_core)
+        self.loaded = Loaded(
+            family=family.name,
+            backend=backend_name,
+            dtype=str(dtype).removeprefix("torch."),
+            device_map={"vision": str(device), "decoder": str(device)},
+            context_length=self.backend.context,
+            kernels=self.backend.kernels,
+            notices=[*registry.broken, *self._prompter.notices, *notices, *self.backend.notices],
+        )
+
+    async def prepare(self, request: ChatRequest) -> Job:
+        """Everything that can refuse a request happens here, before the first event."""
+        job = await self._prepare(request)
+        if job.answer.max_tokens < 1:
+            raise self._overflow(job.prompt)
+        return job
+
+    async def warm_up(self) -> None:
+        """Answer about an image, so that "ready" is true of the vision encoder too."""
+        file = io.BytesIO()
+        Image.radial_gradient("L").save(file, "PNG")
+        message = Message("user", (ImagePart.of(file.getvalue(), low_detail=True), "What is this?"))
+        job = await self._prepare(ChatRequest(_WARM_UP, (message,), max_tokens=2, ignore_eos=True))
+        if job.answer.max_tokens < 1:
+            raise launch_error(
+                f"The smallest prompt with an image needs {len(job.prompt.token_ids):,} tokens, and the "
+                f"context holds {self.backend.context:,}. Give a longer --context."
+            )
+        self.backend.submit(job)
+        while not isinstance(event := await asyncio.to_thread(self._warm_up_events.get), Finished):
+            if isinstance(event, Failed):
+                raise event.error
+
+    def close(self) -> None:
+        self.backend.close()
+        self._image_threads.shutdown()
+        self._text_threads.shutdown()
+        self._decoders.close()
+
+    def _route(self, events: Events) -> None:
+        if events and events[0][0] == _WARM_UP:  # it runs alone
+            for _, event in events:
+                self._warm_up_events.put(event)
+        elif events:
+            self._emit(events)
+
+    async def _prepare(self, request: ChatRequest) -> Job:
+        run = asyncio.get_running_loop().run_in_executor
+        count = len(request.images)
+        budget = request.max_image_tokens or self._launch.options.max_image_tokens
+        images: list[PromptImage] = []
+        for image in request.images:  # in turn, so that a request with many does not hold every thread
+            limit = image_limit(image.low_detail, count, budget)
+            images.append(await run(self._image_threads, self._images.prepare, image, limit, count == 1))
+        prompt = await run(self._text_threads, self._prompter.prompt, request.messages, images)
+        if not prompt.token_ids:
+            raise VlplatError("The messages hold no text and no image. Send some.", param="messages")
+        request = replace(request, sampling=with_defaults(request.sampling, self._checkpoint.generation_config))
+        room = self.backend.context - len(prompt.token_ids)
+        return Job(request.id, prompt, Answer(request, prompt, self._prompter.vocabulary, room))
+
+    def _overflow(self, prompt: Prompt) -> VlplatError:
+        total, count = len(prompt.token_ids), len(prompt.images)
+        text = total - prompt.image_tokens
+        fix = 'Send fewer images or set "detail": "low".' if prompt.image_tokens > text else "Send less text."
+        return VlplatError(
+            f"The prompt needs {total:,} tokens ({prompt.image_tokens:,} for {count} "
+            f"image{'' if count == 1 else 's'}, {text:,} of text), and {self._launch.name}'s context holds "
+            f"{self.backend.context:,}, the answer included. {fix}",
+            400,
+            "context_length_exceeded",
+            "messages",
+        )
+
+
+def _choose_backend(setup: Setup) -> tuple[str, type[Backend], list[str]]:
+    points = {point.name: point for point in entry_points(group="vlplat.backends")}
+    asked, notices = setup.options.backend, []
+    if asked != "auto" and asked not in points:
+        raise launch_error(f"There is no backend {asked!r}. Give --backend one of: auto, {', '.join(points)}.")
+    for name in ("native", "transformers") if asked == "auto" else (asked,):
+        backend: type[Backend] = points[name].load()
+        if (reason := backend.refusal(setup)) is None:
+            return name, backend, [f"{notice} It runs on {name}." for notice in notices]
+        notices.append(f"The {name} backend cannot run this checkpoint: {reason}.")
+    raise launch_error(f"{' '.join(notices)} Try --backend auto.")

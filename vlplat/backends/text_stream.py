@@ -1,0 +1,54 @@
+"""Tokens in, text that is safe to send out."""
+
+import codecs
+from collections import deque
+from collections.abc import Sequence
+
+from vlplat.protocol.chat import Delta, Token
+
+
+class TextStream:
+    """Holds back the bytes of an unfinished character, and text that may yet become a stop string.
+
+    A token is released with the first character that it is part of, so logprobs leak no stop string either.
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._started = False
+        self._held = ""
+        self._released = 0
+        self._tokens: deque[tuple[int, Token]] = deque()  # each with where its text starts in the answer
+
+    def add(self, token: Token, data: bytes) -> Delta:
+        self._tokens.append((self._released + len(self._held), token))
+        if data and not self._started:  # the space between "Assistant:" and the answer belongs to neither
+            data, self._started = data.removeprefix(b" "), True
+        self._held += self._decoder.decode(data)
+        return self._release(final=False)
+
+    def finish(self) -> Delta:
+        if self.stopped:
+            return Delta("", ())
+        self._held += self._decoder.decode(b"", final=True)
+        return self._release(final=True)
+
+    def _release(self, final: bool) -> Delta:
+        # Of several matches, the one that ends first: the result must not depend on where tokens split.
+        found = [(at + len(stop), at) for stop in self._stops if (at := self._held.find(stop)) >= 0]
+        if found:
+            self.stopped, (_, end) = True, min(found)
+        else:
+            end = len(self._held) if final else self._safe_length()
+        text, self._held = self._held[:end], self._held[end:]
+        self._released += end
+        tokens = []
+        while self._tokens and (self._tokens[0][0] < self._released or (final and not self.stopped)):
+            tokens.append(self._tokens.popleft()[1])
+        return Delta(text, tuple(tokens))
+
+    def _safe_length(self) -> int:
+        starts = (i for i in range(len(self._held)) if any(s.startswith(self._held[i:]) for s in self._stops))
+        return next(starts, len(self._held))

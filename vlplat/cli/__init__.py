@@ -1,0 +1,1 @@
+"""The `vlplat` command."""

@@ -1,0 +1,1 @@
+"""Supervisor, worker and replica: thin actors around plain objects."""

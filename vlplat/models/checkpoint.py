@@ -1,0 +1,86 @@
+"""A checkpoint folder's JSON and file list. Nothing here reads a weight."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from vlplat.protocol.errors import VlplatError, launch_error
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if not self.folder.is_dir():
+            raise launch_error(f"There is no folder {self.folder}. Check the path.")
+        if not (self.folder / "config.json").is_file():
+            raise launch_error(f"{self.folder} has no config.json. Give the folder that holds the checkpoint.")
+        return self.read_json("config.json")
+
+    @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type"))
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        name = "generation_config.json"
+        return self.read_json(name) if (self.folder / name).is_file() else {}
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise launch_error(f"{path} is not valid JSON ({error}). Mend it or fetch it again.") from error
+        if not isinstance(content, dict):
+            raise launch_error(f"{path} does not hold a JSON object. Mend it or fetch it again.")
+        return content
+
+    def weight_files(self) -> list[Path]:
+        """The files that transformers would read, whether or not every shard is present."""
+        for name in _WEIGHT_FILES:
+            if (self.folder / name).is_file():
+                return [self.folder / name]
+            if (self.folder / f"{name}.index.json").is_file():
+                shards = self.read_json(f"{name}.index.json").get("weight_map", {}).values()
+                return [self.folder / shard for shard in sorted(set(shards))]
+        return [self.folder / _WEIGHT_FILES[0]]
+
+    def missing_files(self) -> list[str]:
+        missing = [path.name for path in self.weight_files() if not path.is_file()]
+        for choices in (("config.json",), _TOKENIZER_FILES, _PROCESSOR_FILES):
+            if not any((self.folder / name).is_file() for name in choices):
+                missing.append(choices[0])
+        return missing
+
+    def has_chat_template(self) -> bool:
+        holders = ("tokenizer_config.json", "processor_config.json")
+        return any(self.folder.glob("chat_template.*")) or any(
+            (self.folder / name).is_file() and self.read_json(name).get("chat_template") for name in holders
+        )
+
+    def check_files(self) -> None:
+        model_type = self.model_type  # a missing folder or config has an error of its own
+        if missing := self.missing_files():
+            raise launch_error(
+                f"The {model_type!r} checkpoint in {self.folder} lacks {name_some(missing)}. "
+                "Copy or download the whole checkpoint."
+            )
+
+
+def name_some(names: list[str]) -> str:
+    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+    return ", ".join(names[:5]) + more
+
+
+def missing_weights(names: list[str]) -> VlplatError:
+    return launch_error(
+        f"The checkpoint lacks the weights {name_some(names)}. Check that it is whole and matches its config."
+    )

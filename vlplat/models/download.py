@@ -1,0 +1,56 @@
+"""Getting a checkpoint onto this machine. The transfer runs in a process of its own, so it can be killed."""
+
+import asyncio
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from vlplat import system
+from vlplat.models.checkpoint import Checkpoint
+from vlplat.models.hub import cached_folder
+from vlplat.protocol.errors import VlplatError
+
+OnProgress = Callable[[int, int], None]  # bytes done, bytes in all
+
+
+def stall_seconds() -> float:
+    text = os.environ.get("VLPLAT_DOWNLOAD_TIMEOUT", "60")
+    try:
+        return float(text)
+    except ValueError:
+        raise VlplatError(f"VLPLAT_DOWNLOAD_TIMEOUT is {text!r}. Set it to a number of seconds.") from None
+
+
+async def obtain(source: str, on_progress: OnProgress) -> Checkpoint:
+    """A folder, or a hub id whose files are all cached, touches no network."""
+    folder = Path(source) if Path(source).is_absolute() else await asyncio.to_thread(cached_folder, source)
+    checkpoint = Checkpoint(folder or await _download(source, on_progress))
+    checkpoint.check_files()
+    return checkpoint
+
+
+async def _download(hub_id: str, on_progress: OnProgress) -> Path:
+    patience = stall_seconds()
+    command = system.python_module("vlplat.models.hub", hub_id)
+    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+    assert process.stdout
+    try:
+        while line := await asyncio.wait_for(process.stdout.readline(), patience):
+            report = json.loads(line)
+            if "folder" in report:
+                return Path(report["folder"])
+            if "error" in report:
+                raise VlplatError(report["error"], 400, "download_failed")
+            on_progress(report["done"], report["total"])
+        problem = f"{system.describe_exit(await process.wait())}. Try again."
+    except TimeoutError:
+        problem = (
+            f"stalled: nothing arrived for {patience:g} s. Check the network and any proxy, set HF_ENDPOINT "
+            "to a mirror, or raise VLPLAT_DOWNLOAD_TIMEOUT; then try again."
+        )
+    finally:
+        if process.returncode is None:
+            process.terminate()
+        await process.wait()
+    raise VlplatError(f"The download of {hub_id} {problem}", 400, "download_failed")

@@ -1,0 +1,105 @@
+"""The base class of every family. Importing a family must not import torch, so methods do that themselves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from PIL.Image import Image
+
+    from vlplat.models.catalogue import CatalogueEntry
+    from vlplat.models.checkpoint import Checkpoint
+    from vlplat.models.native_model import NativeModel
+    from vlplat.models.prompter import Prompter
+
+    Tensors = Mapping[str, torch.Tensor]
+
+_SHRINK_ATTEMPTS = 8
+
+
+class Family:
+    """Checkpoints that share a way of turning messages and images into model inputs.
+
+    The defaults suit a checkpoint in transformers format. The members before "Not public" are the plugin
+    interface that docs/plugins.md describes.
+    """
+
+    name: str
+    model_types: Sequence[str] = ()
+    native_model_types: Sequence[str] = ()
+    catalogue: Sequence[CatalogueEntry] = ()
+
+    def recognises(self, config: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint with this `config.json` is one of ours."""
+        return config.get("model_type") in self.model_types
+
+    def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
+        """One image's features from transformers' model: a row for each of its placeholder tokens."""
+        import torch
+
+        features = model.get_image_features(**inputs, return_dict=True).pooler_output
+        return torch.cat([part.reshape(-1, part.shape[-1]) for part in features])
+
+    # Not public: the members below can change between releases.
+
+    visible_tokens: Sequence[str] = ()  # special tokens that belong in an answer's text
+    template_moves_images = False  # the chat template puts a message's images before its text
+
+    def prompter(self, checkpoint: Checkpoint) -> Prompter:
+        from vlplat.models.prompter import Prompter
+
+        return Prompter(self, checkpoint)
+
+    def native_refusal(self, checkpoint: Checkpoint) -> str | None:
+        """Why the native decoder cannot run this checkpoint, or None if it can."""
+        from vlplat.models.native_model import decoder_refusal
+
+        if checkpoint.model_type not in self.native_model_types:
+            return f"it has no decoder for {checkpoint.model_type!r} models"
+        return decoder_refusal(checkpoint)
+
+    def native_model(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> NativeModel:
+        from vlplat.models.native_model import load_native_model
+
+        return load_native_model(self, checkpoint, device, dtype)
+
+    def fit_image(self, prompter: Prompter, picture: Image, limit: int, alone: bool) -> Tensors:
+        """Preprocess an image into at most `limit` tokens, or else the fewest that the family can do.
+
+        `alone` says that it is the request's only image. This version shrinks the picture until it fits.
+        """
+        best = prompter.preprocess(picture)
+        tokens, scale = prompter.count_image_tokens(best), 1.0
+        for _ in range(_SHRINK_ATTEMPTS):
+            if tokens <= limit:
+                break
+            scale *= min(0.8, math.sqrt(limit / tokens))
+            size = (max(4, round(picture.width * scale)), max(4, round(picture.height * scale)))
+            smaller = prompter.preprocess(picture.resize(size))
+            if (count := prompter.count_image_tokens(smaller)) < tokens:
+                best, tokens = smaller, count
+        return best
+
+    def image_grid(self, prompter: Prompter, inputs: Tensors) -> tuple[int, int] | None:
+        """The rows and columns of an image's tokens, where the decoder's positions are two-dimensional."""
+        return None
+
+    def rope_axes(self, text_config: Any, frequencies: int) -> list[int]:
+        """Which position (0 time, 1 row, 2 column) turns each rotary frequency."""
+        return [0] * frequencies
+
+    def join_images(self, images: Sequence[Tensors]) -> dict[str, torch.Tensor]:
+        """Several images' inputs, as the one set that transformers' `generate` takes."""
+        from torch.nn.utils.rnn import pad_sequence
+
+        def join(tensors: list[torch.Tensor]) -> torch.Tensor:
+            import torch
+
+            if tensors[0].dim() == 5:  # one row of tiles an image, padded to the longest
+                return pad_sequence([tensor[0] for tensor in tensors], batch_first=True)
+            return torch.cat(tensors)
+
+        return {key: join([image[key] for image in images]) for key in images[0]}

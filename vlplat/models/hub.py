@@ -1,0 +1,136 @@
+"""The Hugging Face hub and its cache. Run as a module, it downloads a checkpoint and reports in JSON lines."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import psutil
+from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub.hf_api import RepoFile
+
+from vlplat import system
+from vlplat.models.checkpoint import Checkpoint
+from vlplat.protocol.errors import VlplatError
+
+_METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_report_lock = threading.Lock()
+
+
+def cached_folder(hub_id: str) -> Path | None:
+    """The cached snapshot, if it holds all that a launch needs."""
+    try:
+        config = try_to_load_from_cache(hub_id, "config.json")
+    except errors.HFValidationError as error:
+        raise VlplatError(f"{hub_id!r} is not a hub id: {error}", 400, "unknown_model") from error
+    if not isinstance(config, str):
+        return None
+    checkpoint = Checkpoint(Path(config).parent)
+    if checkpoint.missing_files():
+        return None
+    if not checkpoint.has_chat_template():  # it has none, or the download that would bring it was cut short
+        try:
+            snapshot_download(hub_id, local_files_only=True, allow_patterns=_METADATA, ignore_patterns="*/*")
+        except (errors.LocalEntryNotFoundError, errors.IncompleteSnapshotError):
+            return None
+    return checkpoint.folder
+
+
+def _report(**fields: object) -> None:
+    with _report_lock:
+        print(json.dumps(fields), flush=True)
+
+
+def _download(hub_id: str) -> str:
+    sizes = {file.path: file.size for file in HfApi().list_repo_tree(hub_id) if isinstance(file, RepoFile)}
+    if "config.json" not in sizes:
+        raise VlplatError(f"{hub_id} has no config.json. Launch a checkpoint in transformers format.")
+
+    def matching(*patterns: str) -> list[str]:
+        return [name for name in sizes if any(fnmatch(name, pattern) for pattern in patterns)]
+
+    weights = matching("model*.safetensors") or matching("pytorch_model*.bin")
+    # Metadata first: a snapshot that has all its weights then has everything.
+    stages = [names for names in (matching(*_METADATA), weights) if names]
+    total = sum(sizes[name] for names in stages for name in names)
+    for names in stages:
+        cached = [name for stage in stages for name in stage if _is_cached(hub_id, name)]
+        bars = _progress_bars(sum(sizes[name] for name in cached), total)
+        folder = snapshot_download(hub_id, allow_patterns=names, tqdm_class=bars)
+    _report(done=total, total=total)
+    return folder
+
+
+def _is_cached(hub_id: str, name: str) -> bool:
+    return isinstance(try_to_load_from_cache(hub_id, name), str)
+
+
+def _progress_bars(done_before: int, total: int) -> Any:
+    """A tqdm class for the hub's client, which counts the same bytes on more than one bar."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    furthest, reported_at = 0, 0.0
+    _report(done=done_before, total=total)
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+            self.counts_bytes, self.counted = kwargs.get("unit") == "B", 0
+
+        def update(self, n: float | None = 1) -> None:
+            nonlocal furthest, reported_at
+            self.counted += int(n or 0)
+            if self.counts_bytes and n and time.monotonic() - reported_at > 0.1:
+                furthest, reported_at = max(furthest, self.counted), time.monotonic()
+                _report(done=min(total, done_before + furthest), total=total)
+
+    return Bar
+
+
+def _explain(hub_id: str, error: BaseException) -> str:
+    if isinstance(error, VlplatError):
+        return error.message
+    while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    otherwise = "or launch a folder that holds the checkpoint."
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{hub_id} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, {otherwise}"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{hub_id} is gated. Accept its terms on the hub and set HF_TOKEN, {otherwise}"
+    if isinstance(error, errors.HfHubHTTPError):
+        return (
+            f"{constants.ENDPOINT} refused {hub_id} (HTTP {error.response.status_code}). Check the name, set "
+            f"HF_TOKEN if the model is private or gated, set HF_ENDPOINT to a mirror, {otherwise}"
+        )
+    return (
+        f"The download of {hub_id} from {constants.ENDPOINT} failed ({type(error).__name__}: {error}). "
+        f"Check the network and the disk, set HF_ENDPOINT to a mirror, {otherwise}"
+    )
+
+
+def _abandon(*_: object) -> None:
+    """The hub's client never returns to a partial file, so it would only fill the disk."""
+    for file in psutil.Process().open_files():
+        if file.path.endswith(".incomplete"):
+            Path(file.path).unlink(missing_ok=True)
+    os._exit(1)
+
+
+def _main(hub_id: str) -> None:
+    system.follow_parent()
+    signal.signal(signal.SIGTERM, _abandon)
+    # Progress comes once a chunk; at the client's 10 MiB, a slow line would look stalled.
+    constants.DOWNLOAD_CHUNK_SIZE = 2**18
+    try:
+        _report(folder=_download(hub_id))
+    except Exception as error:  # noqa: BLE001 (the parent raises it)
+        _report(error=_explain(hub_id, error))
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

@@ -1,0 +1,34 @@
+"""InternVL in transformers format: an image is cut into tiles, followed by a thumbnail."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vlplat.models.catalogue import read_catalogue
+from vlplat.models.family import Family
+
+if TYPE_CHECKING:
+    import torch
+    from PIL.Image import Image
+
+    from vlplat.models.prompter import Prompter, Tensors
+
+
+class InternVL(Family):
+    name = "internvl"
+    model_types = native_model_types = ("internvl",)
+    catalogue = read_catalogue(__name__)
+    visible_tokens = ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>")
+
+    def fit_image(self, prompter: Prompter, picture: Image, limit: int, alone: bool) -> Tensors:
+        processor = prompter.processor.image_processor
+        affordable = limit // prompter.processor.image_seq_length - 1  # one goes to the thumbnail
+        tiles = max(1, min(processor.max_patches, affordable))
+        return prompter.preprocess(picture, min_patches=min(processor.min_patches, tiles), max_patches=tiles)
+
+    def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
+        import torch
+
+        encode = super().encode_image
+        # A tile at a time, so that the encoder's peak memory does not grow with the image.
+        return torch.cat([encode(model, {"pixel_values": tile}) for tile in inputs["pixel_values"].split(1)])

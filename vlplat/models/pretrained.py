@@ -1,0 +1,73 @@
+"""Loading transformers' own models and configs, strictly."""
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from vlplat.models.checkpoint import Checkpoint, missing_weights, name_some
+from vlplat.protocol.errors import launch_error
+
+_ASSUMED_CONTEXT = 2048  # for the few configs that state none
+
+
+def load_config(checkpoint: Checkpoint) -> Any:
+    if checkpoint.model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        if "auto_map" in checkpoint.config:
+            raise launch_error(
+                f"This {checkpoint.model_type!r} checkpoint needs the Python bundled with it, which vlplat "
+                "does not run. Launch its conversion to transformers format (often named …-hf)."
+            )
+        raise launch_error(
+            f"transformers knows no image-text-to-text model of type {checkpoint.model_type!r}. "
+            "Launch a vision-language model, or upgrade transformers if this one is new."
+        )
+    return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+
+
+def model_context(config: Any) -> int:
+    return int(getattr(config.get_text_config(), "max_position_embeddings", None) or _ASSUMED_CONTEXT)
+
+
+def load_model(checkpoint: Checkpoint, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """Load straight onto `device`. Left alone, transformers fills a missing weight with random numbers."""
+    model, report = AutoModelForImageTextToText.from_pretrained(
+        checkpoint.folder,
+        config=config,
+        dtype=dtype,
+        device_map={"": device},
+        trust_remote_code=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that the report names them
+    )
+    if report["missing_keys"]:
+        raise missing_weights(sorted(report["missing_keys"]))
+    if report["mismatched_keys"]:
+        names = sorted(name for name, *_ in report["mismatched_keys"])
+        raise launch_error(f"The weights {name_some(names)} differ in shape from what config.json describes.")
+    check_materialised(model)
+    return model.eval().requires_grad_(False)
+
+
+def check_materialised(model: torch.nn.Module) -> None:
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    if hollow := [name for name, tensor in tensors if tensor.is_meta]:
+        raise launch_error(
+            f"The tensors {name_some(hollow)} were left on the meta device, with no data. "
+            "Check that the checkpoint is whole, and that this version of transformers supports it."
+        )
+
+
+def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The repeated layers of a model's towers: the places where a long forward pass can pause or stop."""
+    return [block for module in model.modules() if isinstance(module, torch.nn.ModuleList) for block in module]
+
+
+def to_device(inputs: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    return {name: move(value) if torch.is_tensor(value) else value for name, value in inputs.items()}

@@ -1,0 +1,57 @@
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5: an image keeps its shape, and positions are two-dimensional."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vlplat.models.catalogue import read_catalogue
+from vlplat.models.family import Family
+
+if TYPE_CHECKING:
+    import torch
+    from PIL.Image import Image
+
+    from vlplat.models.prompter import Prompter, Tensors
+
+
+class QwenVL(Family):
+    name = "qwen-vl"
+    native_model_types = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+    model_types = (*native_model_types, "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+    catalogue = read_catalogue(__name__)
+    visible_tokens = tuple(
+        f"<|{marker}_{edge}|>" for marker in ("object_ref", "box", "quad") for edge in ("start", "end")
+    )
+
+    def fit_image(self, prompter: Prompter, picture: Image, limit: int, alone: bool) -> Tensors:
+        processor = prompter.processor.image_processor
+        token_pixels = (processor.patch_size * processor.merge_size) ** 2
+        most = min(processor.size["longest_edge"], limit * token_pixels)
+        least = min(processor.size["shortest_edge"], most)
+        while True:
+            inputs = prompter.preprocess(picture, size={"shortest_edge": least, "longest_edge": most})
+            tokens = prompter.count_image_tokens(inputs)
+            if tokens <= limit or most <= token_pixels:
+                return inputs
+            # The processor rounds a small or thin picture's sides up, which can overshoot.
+            most = max(token_pixels, int(most * min(0.9, limit / tokens)))
+            least = min(least, most)
+
+    def image_grid(self, prompter: Prompter, inputs: Tensors) -> tuple[int, int]:
+        merge = prompter.processor.image_processor.merge_size
+        _, rows, columns = inputs["image_grid_thw"][0].tolist()
+        return rows // merge, columns // merge
+
+    def rope_axes(self, text_config: Any, frequencies: int) -> list[int]:
+        if text_config.model_type == "qwen3_vl_text":  # the axes take turns, and time has what is left
+            sections = text_config.rope_parameters.get("mrope_section", [24, 20, 20])
+            return [i % 3 if i < 3 * sections[i % 3] else 0 for i in range(frequencies)]
+        sections = text_config.rope_parameters.get("mrope_section", [16, 24, 24])
+        return [axis for axis, size in enumerate(sections) for _ in range(size)]
+
+    def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
+        import torch
+
+        output = model.get_image_features(**inputs, return_dict=True)
+        levels = [output.pooler_output, *getattr(output, "deepstack_features", ())]
+        return torch.cat([images[0] for images in levels], dim=-1)

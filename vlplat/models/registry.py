@@ -1,0 +1,78 @@
+"""Finding the installed families, and what a user's REF stands for."""
+
+import difflib
+import functools
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from vlplat.models.catalogue import CatalogueEntry
+from vlplat.models.family import Family
+from vlplat.models.generic import Generic
+from vlplat.protocol.errors import VlplatError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str  # an absolute folder, or a hub id
+    default_name: str
+
+
+@dataclass(frozen=True)
+class Registry:
+    families: tuple[Family, ...]
+    broken: tuple[str, ...]  # a sentence for each plugin that failed to load
+
+    @property
+    def catalogue(self) -> list[tuple[Family, CatalogueEntry]]:
+        return [(family, entry) for family in self.families for entry in family.catalogue]
+
+    def family_of(self, config: Mapping[str, Any]) -> Family:
+        return next(family for family in self.families if family.recognises(config))
+
+    def resolve(self, ref: str) -> Source:
+        """Catalogue names win over folders, so a folder of the same name is written `./name`."""
+        entries = [entry for _, entry in self.catalogue]
+        known = {name: entry for entry in entries for name in (entry.ref, entry.alias) if name}
+        if entry := known.get(ref) or known.get(ref.lower()):
+            return Source(entry.hub_id, ref if ref in known else ref.lower())
+        if Path(ref).is_absolute():
+            return Source(str(Path(ref)), Path(ref).name)
+        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", ref):
+            return Source(ref, ref.rpartition("/")[2])
+        if re.search(r"[/\\]", ref):
+            raise VlplatError(f"There is no folder {ref}. Check the path.", 400, "unknown_model", "model_name")
+
+        spellings = {entry.hub_id.rpartition("/")[2].lower(): entry.ref for entry in entries}
+        spellings |= {name.lower(): name for name in known}
+        near = difflib.get_close_matches(ref.lower(), spellings, n=1, cutoff=0.5)
+        guess = f" Did you mean {spellings[near[0]]}?" if near else ""
+        advice = "`vlplat models` lists the catalogue; a hub id (owner/name) or a folder works too."
+        message = " ".join([f"No model is called {ref!r}.{guess} {advice}", *self.broken])
+        raise VlplatError(message, 400, "unknown_model", "model_name")
+
+
+@functools.cache
+def load_registry() -> Registry:
+    families, broken = [], []
+    for point in entry_points(group="vlplat.families"):
+        try:
+            family = point.load()()
+            if not isinstance(family, Family) or not getattr(family, "name", None):
+                raise TypeError("expected a subclass of vlplat.models.Family with a name")
+            families.append(family)
+        except Exception as error:
+            broken.append(f"The family plugin {point.name!r} failed to load: {type(error).__name__}: {error}")
+            logger.debug(broken[-1], exc_info=True)
+
+    def precedence(family: Family) -> tuple[bool, bool, str]:
+        # Other packages' families may take over a model type of ours; the generic one takes what is left.
+        return isinstance(family, Generic), type(family).__module__.startswith("vlplat."), family.name
+
+    return Registry(tuple(sorted(families, key=precedence)), tuple(broken))

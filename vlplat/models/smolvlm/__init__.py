@@ -1,0 +1,45 @@
+"""SmolVLM and SmolVLM2: an image is cut into a grid of tiles, followed by an overview."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from vlplat.models.catalogue import read_catalogue
+from vlplat.models.family import Family
+
+if TYPE_CHECKING:
+    import torch
+    from PIL.Image import Image
+
+    from vlplat.models.prompter import Prompter, Tensors
+
+
+class SmolVLM(Family):
+    name = "smolvlm"
+    model_types = native_model_types = ("idefics3", "smolvlm")
+    catalogue = read_catalogue(__name__)
+
+    def fit_image(self, prompter: Prompter, picture: Image, limit: int, alone: bool) -> Tensors:
+        processor = prompter.processor.image_processor
+        tile, longest = processor.max_image_size["longest_edge"], processor.size["longest_edge"]
+        affordable = limit // prompter.processor.image_seq_len - 1  # one goes to the overview
+        aspect = min(picture.size) / max(picture.size)
+        for edge in range(longest, tile, -tile):
+            if math.ceil(edge / tile) * math.ceil(edge * aspect / tile) <= affordable:
+                return prompter.preprocess(picture, size={"longest_edge": edge})
+        return prompter.preprocess(picture, do_image_splitting=False)
+
+    def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
+        import torch
+
+        encode = super().encode_image
+        # A tile at a time, so that the encoder's peak memory does not grow with the image.
+        tiles = range(inputs["pixel_values"].shape[1])
+        return torch.cat([encode(model, {k: v[:, i : i + 1] for k, v in inputs.items()}) for i in tiles])
+
+    def join_images(self, images: Sequence[Tensors]) -> dict[str, torch.Tensor]:
+        import torch
+
+        return {key: torch.cat([image[key] for image in images], dim=1) for key in images[0]}

@@ -1,0 +1,67 @@
+"""Prompts for a processor that we know nothing about."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from vlplat.models.checkpoint import Checkpoint
+from vlplat.models.family import Family
+from vlplat.models.prompter import ImageLayout, Prompt, Prompter, PromptImage, Tensors
+from vlplat.protocol.chat import ImagePart, Message
+from vlplat.protocol.errors import VlplatError
+
+_ANY_IMAGE = ImagePart.of(b"")
+
+
+class WholePrompter(Prompter):
+    """Gives the processor the text and all the pictures in one call, as transformers' own pipeline does.
+
+    An image is processed by itself only to learn its cost, and to shrink it to its limit.
+    """
+
+    def __init__(self, family: Family, checkpoint: Checkpoint) -> None:
+        super().__init__(family, checkpoint)
+        self._lock = threading.Lock()  # some processors change their tokenizer's settings as they run
+
+    def preprocess(self, *pictures: Image.Image, **options: Any) -> Tensors:
+        text = self._render([Message("user", (_ANY_IMAGE, "."))])
+        with self._lock:
+            input_ids = self._process(text, pictures, self._wants_bos(text))["input_ids"]
+            added = input_ids.shape[1] - len(self._tokenizer.encode(text).ids)
+        placeholders = 0 if self._placeholder_id is None else int((input_ids == self._placeholder_id).sum())
+        picture = torch.from_numpy(np.array(pictures[0]))
+        return {"picture": picture, "tokens": torch.tensor(placeholders or max(added, 0))}
+
+    def count_image_tokens(self, inputs: Tensors) -> int:
+        return int(inputs["tokens"])
+
+    def prepare_image(
+        self, key: str, picture: Image.Image, limit: int, alone: bool
+    ) -> tuple[ImageLayout, Tensors]:
+        inputs = self.family.fit_image(self, picture, limit, alone)
+        return ImageLayout(f"{key} {inputs['picture'].shape}", (), int(inputs["tokens"]), None), inputs
+
+    def prompt(self, messages: Sequence[Message], images: Sequence[PromptImage]) -> Prompt:
+        text = self._render(messages)
+        try:
+            token_ids = self.model_inputs(Prompt(text, [], images))["input_ids"][0].tolist()
+        except ValueError as error:  # how processors refuse, say, a prompt with no image
+            raise VlplatError(f"The model's processor refuses this request: {error}", param="messages") from error
+        return Prompt(text, token_ids, images)
+
+    def model_inputs(self, prompt: Prompt) -> Tensors:
+        pictures = [Image.fromarray(image.load_inputs()["picture"].numpy()) for image in prompt.images]
+        with self._lock:
+            return self._process(prompt.text, pictures, self._wants_bos(prompt.text))
+
+    def _missing_template(self, checkpoint: Checkpoint) -> str:
+        self.notices.append("The checkpoint has no chat template, so it is given the messages' bare text.")
+        return (
+            "{% for message in messages %}{% for part in message.content %}"
+            f"{{{{ part.text if part.type == 'text' else {self._image_token!r} }}}}"
+            "{% endfor %}{{ '' if loop.last else '\\n' }}{% endfor %}"
+        )

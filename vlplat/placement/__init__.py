@@ -1,0 +1,1 @@
+"""Arithmetic on sizes and memory. Nothing here touches a device."""

@@ -1,0 +1,41 @@
+"""Errors that a user can act on: each message names the cause and the fix."""
+
+from typing import Any
+
+
+class VlplatError(Exception):
+    """A refusal or a failure, with the HTTP status and the code that the API reports for it."""
+
+    def __init__(
+        self, message: str, status: int = 400, code: str = "invalid_request", param: str | None = None
+    ) -> None:
+        super().__init__(message, status, code, param)  # all in `args`, so that pickling keeps them
+        self.message = message
+        self.status = status
+        self.code = code
+        self.param = param
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class UnreachableError(VlplatError):
+    """No server answered, or the connection to it broke."""
+
+
+def launch_error(message: str) -> VlplatError:
+    return VlplatError(message, 400, "launch_failed")
+
+
+def as_error(error: BaseException, doing: str) -> VlplatError:
+    """Pass our own errors through, and describe any other by its real cause."""
+    if isinstance(error, VlplatError):
+        return VlplatError(error.message, error.status, error.code, error.param)
+    return VlplatError(f"{doing} failed: {type(error).__name__}: {error}", 500, "internal_error")
+
+
+def error_body(error: VlplatError) -> dict[str, Any]:
+    """OpenAI's error shape, plus the `detail` that Xinference's client reads."""
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    fields = {"message": error.message, "type": kind, "code": error.code, "param": error.param}
+    return {"error": fields, "detail": error.message}

@@ -1,0 +1,115 @@
+"""What to launch, and what the cluster says of it."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import quote
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from vlplat.protocol.errors import VlplatError
+
+Status = Literal["CREATING", "LOADING", "READY", "TERMINATING", "ERROR"]
+Stage = Literal["pending", "downloading", "loading", "warming up", "ready", "failed"]
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmg]i?)?b?", text.strip().lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size; write it like 512MiB or 4GiB")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def format_size(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def check_name(name: str) -> str:
+    """A name goes into URL paths, a file name and terminals."""
+    usable = name.isprintable() and name.strip(". ") and name == name.strip() and not set(name) & set("/\\")
+    if not usable or len(quote(name, safe="")) > 200:
+        raise VlplatError(
+            f"{name[:80]!r} cannot name a model. Give a short --name with no slash or control character.",
+            param="model_uid",
+        )
+    return name
+
+
+class LaunchOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    backend: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    devices: str = "auto"
+    context: int | None = Field(default=None, ge=16)
+    kv_cache: int | None = Field(default=None, gt=0)
+    max_image_tokens: int | None = Field(default=None, gt=0)
+
+    @field_validator("kv_cache", mode="before")
+    @classmethod
+    def _read_size(cls, value: object) -> object:
+        return parse_size(value) if isinstance(value, str) else value
+
+    @field_validator("devices")
+    @classmethod
+    def _one_device(cls, value: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", value):
+            raise ValueError("give one device: cpu, mps or cuda:N")
+        return "cuda:0" if value == "cuda" else value
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    source: str  # an absolute folder, or a hub id
+    options: LaunchOptions
+
+
+class Progress(BaseModel):
+    stage: Stage = "pending"
+    progress: float = 0.0
+    downloaded_bytes: int = 0
+    total_bytes: int = 0
+    error: str | None = None
+
+
+class Loaded(BaseModel):
+    """What a replica settled on while it loaded."""
+
+    family: str
+    backend: str
+    dtype: str
+    device_map: dict[str, str]
+    context_length: int
+    kernels: str
+    notices: list[str]
+
+
+class ReplicaInfo(BaseModel):
+    replica_id: str
+    model_uid: str
+    status: Status = "CREATING"
+    progress: Progress = Progress()
+    address: str | None = None
+    pid: int | None = None
+    loaded: Loaded | None = None
+
+
+class ModelInfo(BaseModel):
+    """A launched model. The fields from `family` on are set once it is ready."""
+
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "vlplat"
+    status: Status
+    source: str
+    family: str | None = None
+    backend: str | None = None
+    dtype: str | None = None
+    device_map: dict[str, str] = {}
+    context_length: int | None = None
+    kernels: str | None = None
+    notices: list[str] = []
