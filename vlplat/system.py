@@ -1,6 +1,6 @@
 """What differs between operating systems: detaching, process trees, signals and memory limits."""
 
-import ipaddress
+import logging
 import os
 import signal
 import subprocess
@@ -84,15 +84,14 @@ def free_host_memory() -> int:
     return max(free, 0)
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
 def read_tail(path: Path, lines: int) -> str:
     """The last lines of a log, from at most its last 4 MiB."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 4 * 2**20))
         return "".join(file.read().decode(errors="replace").splitlines(keepends=True)[-lines:])
+
+
+def start_logging() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("vlplat").setLevel(logging.INFO)
+    logging.captureWarnings(True)

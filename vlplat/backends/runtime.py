@@ -33,7 +33,7 @@ _WARM_UP = "warm-up"
 
 
 class Runtime:
-    def __init__(self, launch: Launch, folder: Path, emit: Callable[[Events], None]) -> None:
+    def __init__(self, launch: Launch, folder: Path, emit: Callable[[Events], object]) -> None:
         self._launch, self._emit = launch, emit
         self._warm_up_events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._checkpoint = Checkpoint(folder)

@@ -1,0 +1,142 @@
+"""The commands and their options. Each imports its work only when it runs, which keeps `--help` quick."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.settings import DEFAULT_HOST, DEFAULT_PORT
+
+app = typer.Typer(
+    help="Serve vision-language models. Start with: vlplat launch --model REF",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_REF_HELP = "An alias or an entry of `vlplat models`, a hub id, or a folder."
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The model's name, as `vlplat list` shows it.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def launch(
+    model: Annotated[str, typer.Option("--model", "-m", metavar="REF", help=_REF_HELP)],
+    name: Annotated[str | None, typer.Option(help="The name to serve it under.")] = None,
+    backend: Annotated[str, typer.Option(help="auto, native or transformers.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
+    devices: Annotated[str, typer.Option(help="auto, cpu, mps or cuda:N.")] = "auto",
+    context: Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer.")] = None,
+    kv_cache: Annotated[str | None, typer.Option(metavar="SIZE", help="The KV pool's size, like 4GiB.")] = None,
+    max_image_tokens: Annotated[int | None, typer.Option(help="Tokens shared by a request's images.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Download, load and serve a model, starting a local server if none runs."""
+    from vlplat.cli.launch import launch
+
+    options = {"backend": backend, "dtype": dtype, "devices": devices, "context": context}
+    launch(model, name, options | {"kv_cache": kv_cache, "max_image_tokens": max_image_tokens}, as_json)
+
+
+@app.command()
+def chat(
+    name: Name,
+    prompt: Annotated[str | None, typer.Argument(help="The question. Without it, a conversation starts.")] = None,
+    image: Annotated[list[str] | None, typer.Option(metavar="FILE", help="A file or URL; repeatable.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    detail: Annotated[str | None, typer.Option(help="low is quicker, and sees less.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in an answer.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")] = None,
+) -> None:
+    """Ask a running model one question, or talk with it."""
+    from vlplat.cli.chat import chat
+
+    chat(name, prompt, image or [], system, detail, {"max_tokens": max_tokens, "temperature": temperature})
+
+
+@app.command("list")
+def list_models(as_json: Json = False) -> None:
+    """Show the launched models."""
+    from vlplat.cli.manage import list_models
+
+    list_models(as_json)
+
+
+@app.command()
+def terminate(name: Name) -> None:
+    """Stop a model, or cancel its launch, and free its name and memory."""
+    from vlplat.cli.manage import terminate
+
+    terminate(name)
+
+
+@app.command()
+def logs(
+    name: Annotated[str | None, typer.Argument(help="A model's name. Without it, the local server's log.")] = None,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="How many lines.")] = 200,
+) -> None:
+    """Show the end of a model's log, also after it has failed."""
+    from vlplat.cli.manage import logs
+
+    logs(name, lines)
+
+
+@app.command()
+def models(as_json: Json = False) -> None:
+    """Show the catalogue."""
+    from vlplat.cli.catalogue import show_catalogue
+
+    show_catalogue(as_json)
+
+
+@app.command()
+def pull(
+    ref: Annotated[str | None, typer.Argument(metavar="REF", help=_REF_HELP)] = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", metavar="REF", help="The same.")] = None,
+) -> None:
+    """Download a model to this machine without launching it."""
+    from vlplat.cli.catalogue import pull
+
+    if bool(ref) == bool(model):
+        raise VlplatError("Name one model: vlplat pull REF. `vlplat models` lists the catalogue.")
+    pull(ref or model or "")
+
+
+@app.command()
+def serve(
+    host: Annotated[str, typer.Option(help="Any but a loopback address needs VLPLAT_API_KEY.")] = DEFAULT_HOST,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: VLPLAT_ENDPOINT's, or 9997.")] = None,
+    allow_private_urls: Annotated[
+        bool, typer.Option("--allow-private-urls", help="Let image URLs reach private addresses.")
+    ] = False,
+) -> None:
+    """Run a server in the foreground."""
+    from vlplat.gateway.server import serve
+    from vlplat.protocol import settings
+
+    port = port or settings.parse_endpoint(settings.endpoint()).port or DEFAULT_PORT
+    serve(host, port, allow_private_urls)
+
+
+@app.command()
+def shutdown() -> None:
+    """Terminate every model and stop the server."""
+    from vlplat.cli.manage import shutdown
+
+    shutdown()
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an answer may hold characters that the console lacks
+    try:
+        app(prog_name="vlplat")
+    except VlplatError as error:
+        from vlplat.cli.terminal import say
+
+        say(f"Error: {error}")
+        sys.exit(1)

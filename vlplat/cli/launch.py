@@ -1,0 +1,56 @@
+"""`vlplat launch`."""
+
+import json
+import shlex
+from typing import Any
+
+from vlplat.cli import local_server
+from vlplat.cli.terminal import print_json, progress_display, say
+from vlplat.client.client import Client
+from vlplat.client.wire import model_ref
+from vlplat.models.registry import load_registry
+from vlplat.protocol import settings
+from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.models import ModelInfo
+
+
+def launch(ref: str, name: str | None, options: dict[str, Any], as_json: bool) -> None:
+    with Client() as client:
+        if not local_server.is_running(client) and local_server.is_local(client):
+            load_registry().resolve(model_ref(ref))  # a misspelt name should leave no server behind
+            local_server.start(client)
+        try:
+            name = client._start_launch(ref, name, options)
+        except VlplatError as error:
+            if error.param in options:
+                error.message = error.message.replace(error.param, f"--{error.param.replace('_', '-')}", 1)
+            raise
+        try:
+            with progress_display(name) as show:
+                model = client._wait_ready(name, show)
+        except KeyboardInterrupt:
+            say(f"The launch goes on in the server. `vlplat terminate {shlex.quote(name)}` cancels it.")
+            raise
+        except VlplatError as error:
+            if error.code == "launch_failed":
+                error.message += f"\n(The log: vlplat logs {shlex.quote(name)})"
+            raise
+    for notice in model.notices:
+        say(f"Note: {notice}")
+    if as_json:
+        print_json(model.model_dump())
+    else:
+        print(_welcome(model, client.endpoint))
+
+
+def _welcome(model: ModelInfo, endpoint: str) -> str:
+    body = json.dumps({"model": model.id, "messages": [{"role": "user", "content": "Say hello."}]})
+    key = ' -H "Authorization: Bearer $VLPLAT_API_KEY"' if settings.api_key() else ""
+    devices = ", ".join(sorted(set(model.device_map.values())))
+    return (
+        f"{model.id} is ready at {endpoint}/v1 "
+        f"({model.backend}, {model.dtype} on {devices}, context {model.context_length:,}).\n\n"
+        f'  vlplat chat {shlex.quote(model.id)} --image photo.jpg "What is in this picture?"\n\n'
+        f"  curl {shlex.quote(f'{endpoint}/v1/chat/completions')} -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(body)}"
+    )

@@ -1,0 +1,50 @@
+"""Finding the server, and starting one where the endpoint is on this machine."""
+
+import time
+
+from vlplat import system
+from vlplat.cli.terminal import say
+from vlplat.client.client import Client
+from vlplat.protocol import settings
+from vlplat.protocol.errors import UnreachableError, VlplatError
+
+_START_SECONDS = 120.0
+
+
+def is_running(client: Client) -> bool:
+    try:
+        is_ours = client._call("GET", "/health", timeout=30).json()["service"] == "vlplat"
+    except UnreachableError:
+        return False
+    except (VlplatError, ValueError, LookupError, TypeError):
+        is_ours = False
+    if not is_ours:
+        raise VlplatError(
+            f"Something other than vlplat answers at {client.endpoint}. "
+            "Stop it, or set VLPLAT_ENDPOINT to another port."
+        )
+    return True
+
+
+def is_local(client: Client) -> bool:
+    url = settings.parse_endpoint(client.endpoint)
+    return url.scheme == "http" and not url.path and settings.is_loopback(url.hostname or "")
+
+
+def start(client: Client) -> None:
+    url, log = settings.parse_endpoint(client.endpoint), settings.server_log()
+    command = system.python_module("vlplat", "serve", "--host", url.hostname or "", "--port", str(url.port or 80))
+    try:
+        process = system.start_detached(command, log)
+    except OSError as error:
+        raise VlplatError(f"Cannot start a server: {error}. Set VLPLAT_HOME to a writable folder.") from error
+    say(f"Starting a server at {client.endpoint}. It runs until `vlplat shutdown`, and logs to {log}.")
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        ended = process.poll() is not None
+        if is_running(client):  # perhaps another launch's server, which took the port first
+            return
+        if ended or time.monotonic() > deadline:
+            process.kill()
+            raise VlplatError(f"The server did not start. Its log ends:\n{system.read_tail(log, 10).rstrip()}")
+        time.sleep(0.1)

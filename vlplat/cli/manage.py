@@ -1,0 +1,64 @@
+"""`vlplat list`, `terminate`, `logs` and `shutdown`."""
+
+import time
+
+from vlplat import system
+from vlplat.cli import local_server
+from vlplat.cli.terminal import print_json, print_table, printable, say
+from vlplat.client.client import Client
+from vlplat.client.wire import model_path
+from vlplat.protocol import settings
+from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.models import ModelInfo, check_name
+
+_STOP_SECONDS = 30.0
+
+
+def list_models(as_json: bool) -> None:
+    with Client() as client:
+        models = client.list_models()
+    if as_json:
+        print_json([model.model_dump() for model in models])
+    elif models:
+        print_table(("NAME", "STATUS", "BACKEND", "DEVICE", "DTYPE", "CONTEXT", "SOURCE"), map(_row, models))
+    else:
+        say("No model is running. `vlplat launch --model REF` starts one; `vlplat models` lists some.")
+
+
+def _row(model: ModelInfo) -> list[str]:
+    devices = ",".join(sorted(set(model.device_map.values())))
+    cells = (model.id, model.status, model.backend, devices, model.dtype, model.context_length, model.source)
+    return [str(cell or "-") for cell in cells]
+
+
+def terminate(name: str) -> None:
+    with Client() as client:
+        client.terminate(name)
+    say(f"Terminated {name}.")
+
+
+def logs(name: str | None, lines: int) -> None:
+    with Client() as client:
+        # Logs matter most when the server is down, and a local one's are on this disk.
+        if name is not None and (not local_server.is_local(client) or local_server.is_running(client)):
+            text = client._call("GET", model_path(name, f"/logs?lines={lines}")).text
+        else:
+            path = settings.server_log() if name is None else settings.model_log(check_name(name))
+            if not path.exists():
+                raise VlplatError(f"There is no log at {path}. Name a model that was launched on this machine.")
+            text = system.read_tail(path, lines)
+    print(printable(text), end="")
+
+
+def shutdown() -> None:
+    with Client() as client:
+        if not local_server.is_running(client):
+            say(f"No server is running at {client.endpoint}.")
+            return
+        client._call("DELETE", "/v1/clusters")
+        deadline = time.monotonic() + _STOP_SECONDS
+        while local_server.is_running(client):
+            if time.monotonic() > deadline:
+                raise VlplatError(f"The server at {client.endpoint} still answers. See `vlplat logs`.")
+            time.sleep(0.1)
+    say("The server has stopped.")

@@ -1,0 +1,64 @@
+"""Writing to the user. Results go to standard output, and everything else to standard error."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+
+from vlplat.protocol.models import Progress, format_size
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """A model's answer or a log must not be able to drive the terminal."""
+    return _CONTROLS.sub("", text)
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Never wrapped or cut, so that a name can be copied and a pipe gets whole lines."""
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print(printable("  ".join(map(str.ljust, line, widths)).rstrip()))
+
+
+@contextmanager
+def progress_display(name: str) -> Iterator[Callable[[Progress], None]]:
+    """A live bar on a terminal; elsewhere, a line for each stage and each tenth of a download."""
+    console = Console(stderr=True)
+    columns = (
+        bars.SpinnerColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TimeElapsedColumn(),
+    )
+    last_line: object = None
+    with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(name, total=1.0)
+
+        def show(state: Progress) -> None:
+            nonlocal last_line
+            text, share, tenth = f"{name}: {state.stage}", state.progress, 0
+            if state.stage == "downloading":
+                share = state.downloaded_bytes / max(state.total_bytes, 1)
+                text += f" {format_size(state.downloaded_bytes)} of {format_size(state.total_bytes)}"
+                tenth = int(share * 10)
+            bar.update(task, description=text, completed=min(share, 0.999))  # a finished bar stops its clock
+            if bar.disable and state.stage not in ("pending", "ready") and last_line != (state.stage, tenth):
+                last_line = (state.stage, tenth)
+                say(text)
+
+        yield show

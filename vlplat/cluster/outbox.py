@@ -1,0 +1,64 @@
+"""A replica's events, waiting for the gateways that asked for them."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from vlplat.protocol.chat import Delta, Events
+
+LEASE_SECONDS = 60.0
+
+
+@dataclass
+class _Reader:
+    last_seen: float
+    events: Events = field(default_factory=list)
+    arrived: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Outbox:
+    """One pull carries the events of all of a reader's requests, so a step costs one message."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._readers: dict[str, _Reader] = {}
+        self._reader_of: dict[str, _Reader] = {}
+
+    def open(self, reader_id: str, request_id: str) -> None:
+        self._reader_of[request_id] = self._reader(reader_id)
+
+    def is_open(self, request_id: str) -> bool:
+        return request_id in self._reader_of
+
+    def close(self, request_id: str) -> None:
+        self._reader_of.pop(request_id, None)
+
+    def put(self, events: Events) -> None:
+        for request_id, event in events:
+            if reader := self._reader_of.get(request_id):
+                reader.events.append((request_id, event))
+                reader.arrived.set()
+                if not isinstance(event, Delta):
+                    self.close(request_id)
+
+    async def pull(self, reader_id: str, patience: float) -> Events:
+        reader = self._reader(reader_id)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await reader.arrived.wait()
+        reader.arrived.clear()
+        events, reader.events = reader.events, []
+        return events
+
+    def expire(self) -> list[str]:
+        """Forget the readers that stopped pulling (a caller's death cancels nothing), and give their requests."""
+        oldest = self._clock() - LEASE_SECONDS
+        self._readers = {id_: reader for id_, reader in self._readers.items() if reader.last_seen >= oldest}
+        return [id_ for id_, reader in self._reader_of.items() if reader.last_seen < oldest]
+
+    def _reader(self, reader_id: str) -> _Reader:
+        reader = self._readers.setdefault(reader_id, _Reader(0.0))
+        reader.last_seen = self._clock()
+        return reader

@@ -1,0 +1,123 @@
+"""One replica's life on a worker: download, start its process, load, warm up, watch, clean up."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from vlplat import system
+from vlplat.cluster.actors import PEER_GONE, xo
+from vlplat.cluster.replica import ReplicaActor
+from vlplat.models.download import obtain
+from vlplat.protocol import settings
+from vlplat.protocol.errors import VlplatError, as_error, launch_error
+from vlplat.protocol.models import Launch, Progress, ReplicaInfo, Stage, Status
+
+logger = logging.getLogger(__name__)
+
+_ENVIRONMENT = {
+    "PYTHONSAFEPATH": "1",  # nothing is imported from the folder that the server was started in
+    "PYTHONUNBUFFERED": "1",
+    "HF_HUB_OFFLINE": "1",  # every file is on disk by now
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_DOWNLOAD_SHARE = 0.8
+_STAGES: dict[Stage, tuple[Status, float]] = {
+    "loading": ("LOADING", _DOWNLOAD_SHARE),
+    "warming up": ("LOADING", 0.95),
+    "ready": ("READY", 1.0),
+    "failed": ("ERROR", 0.0),
+}
+
+
+class ReplicaProcess:
+    """It reports ERROR, and `stop` returns, only once the process has gone."""
+
+    def __init__(self, pool: Any, replica_id: str, launch: Launch, on_change: Callable[[], None]) -> None:
+        self.info = ReplicaInfo(replica_id=replica_id, model_uid=launch.name)
+        self._pool, self._launch, self._on_change = pool, launch, on_change
+        self._sub_pool: asyncio.Task[str] | None = None
+        self._stopping = asyncio.Event()
+        self._life = asyncio.create_task(self._live())
+
+    async def stop(self) -> None:
+        self._stopping.set()
+        await asyncio.shield(self._life)
+
+    async def _live(self) -> None:
+        run, stopping = asyncio.create_task(self._run()), asyncio.create_task(self._stopping.wait())
+        await asyncio.wait([run, stopping], return_when=asyncio.FIRST_COMPLETED)
+        failure = run.exception() if run.done() else None
+        run.cancel()
+        stopping.cancel()
+        await self._end_process()  # before waiting for `run`: a call to a frozen process cannot be cancelled
+        await asyncio.gather(run, return_exceptions=True)
+        if failure is not None:
+            message = as_error(failure, "The launch").message
+            unexpected = None if isinstance(failure, VlplatError) else failure
+            logger.error("%s failed: %s", self._launch.name, message, exc_info=unexpected)
+            try:
+                self._note(f"Failed: {message}")
+            finally:
+                self._enter("failed", message)
+
+    async def _run(self) -> None:
+        self._note(f"Launching {self._launch.source}")
+        checkpoint = await obtain(self._launch.source, self._on_download)
+        self._enter("loading")
+        # Shielded, because a cancelled start can leave a process that nobody knows of.
+        self._sub_pool = asyncio.create_task(self._pool.append_sub_pool(env=_ENVIRONMENT))
+        address = await asyncio.shield(self._sub_pool)
+        process = self._pool.sub_processes[address]
+        self._update(address=address, pid=process.pid)
+        with suppress(*PEER_GONE):  # its exit status, below, says more
+            actor = await xo.create_actor(ReplicaActor, self._launch, address=address, uid=self.info.replica_id)
+            if error := await actor.load(checkpoint.folder):
+                raise error
+            self._enter("warming up")
+            if isinstance(loaded := await actor.warm_up(), VlplatError):
+                raise loaded
+            self._update(loaded=loaded)
+            self._enter("ready")
+            logger.info("%s is ready, in process %d", self._launch.name, process.pid)
+        how = system.describe_exit(await process.wait())
+        raise launch_error(f"The model's process {how}. `vlplat logs` shows its last words.")
+
+    async def _end_process(self) -> None:
+        if self._sub_pool is None:
+            return
+        await asyncio.wait([self._sub_pool])
+        if self._sub_pool.exception():  # `_run` reports it
+            return
+        address = self._sub_pool.result()
+        process = self._pool.sub_processes[address]
+        if process.returncode is None:
+            system.kill_descendants(process.pid)
+        try:
+            await self._pool.remove_sub_pool(address, force=True)
+        except PEER_GONE:  # the process has been killed by then; a sibling could not be told
+            logger.warning("Another replica was gone when %s was removed", self._launch.name)
+
+    def _on_download(self, done: int, total: int) -> None:
+        share = _DOWNLOAD_SHARE * done / max(total, 1)
+        self._update(
+            progress=Progress(stage="downloading", progress=share, downloaded_bytes=done, total_bytes=total)
+        )
+
+    def _enter(self, stage: Stage, error: str | None = None) -> None:
+        status, share = _STAGES[stage]
+        progress = self.info.progress.model_copy(update={"stage": stage, "progress": share, "error": error})
+        self._update(status=status, progress=progress)
+
+    def _update(self, **fields: object) -> None:
+        self.info = self.info.model_copy(update=fields)
+        self._on_change()
+
+    def _note(self, line: str) -> None:
+        path = settings.model_log(self._launch.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as log:
+            log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
