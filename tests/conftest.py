@@ -1,5 +1,6 @@
 import functools
 import os
+import runpy
 from pathlib import Path
 
 import pytest
@@ -28,5 +29,31 @@ def smolvlm():
 def shared():
     """Reference checkpoints and real configs, which are other people's data and so not in this repository."""
     if not (SHARED / "reference").is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("../shared/reference is not beside the checkout")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "../shared/reference is not beside the checkout"
+        )
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory, tiny):
+    """One server for the tests that leave it running. It serves a tiny Qwen3-VL as "tiny"."""
+    from tests.support.server import Site
+
+    with Site(tmp_path_factory.mktemp("home")) as site, site.serving("--allow-private-urls"):
+        site.launch(tiny("qwen3_vl"), "tiny")
+        yield site
+
+
+@pytest.fixture(scope="session")
+def reference(shared, tmp_path_factory):
+    """`reference(case)` is the folder of a tiny checkpoint in a real format, with a real tokenizer."""
+    build = runpy.run_path(str(shared / "reference" / "build.py"))["build"]
+    root = tmp_path_factory.mktemp("reference")
+
+    @functools.cache
+    def folder(case):
+        build(case, root / case)
+        return root / case
+
+    return folder

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -35,6 +36,12 @@ def start_detached(command: Sequence[str], log: Path) -> subprocess.Popen[bytes]
             start_new_session=True,
             creationflags=flags,
         )
+
+
+def socket_folder() -> tempfile.TemporaryDirectory[str]:
+    """A private folder with a short path: a socket's is limited to about 100 bytes, and TMPDIR can be long."""
+    short = "/tmp" if sys.platform != "win32" and os.access("/tmp", os.W_OK) else None
+    return tempfile.TemporaryDirectory(prefix="vlplat-", dir=short)
 
 
 def redirect_output(log: Path) -> None:

@@ -14,7 +14,12 @@ CHATS = [
     [says(CUP, "Describe this picture.")],
     [says("Tell me a story.")],
     [says(CAT, ROCKET, "What is in these two images?")],
-    [says("Be brief.", role="system"), says("Look:", ROCKET), says("I see.", role="assistant"), says(CUP, "And?")],
+    [
+        says("Be brief.", role="system"),
+        says("Look:", ROCKET),
+        says("I see.", role="assistant"),
+        says(CUP, "And?"),
+    ],
 ]
 
 

@@ -102,7 +102,9 @@ class Oracle:
                 return {"type": "text", "text": value}
             return {"type": "image", "image": Image.open(io.BytesIO(value.data)).convert("RGB")}
 
-        conversation = [{"role": message.role, "content": list(map(part, message.parts))} for message in messages]
+        conversation = [
+            {"role": message.role, "content": list(map(part, message.parts))} for message in messages
+        ]
         inputs = self.processor.apply_chat_template(
             conversation, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         )

@@ -110,7 +110,10 @@ _QWEN_MARKERS = ("image", "video", "vision_start", "vision_end")
 
 def _internvl(_):
     tokenizer = _tokenizer(
-        start_image_token="<img>", end_image_token="</img>", context_image_token="<IMG_CONTEXT>", video_token="<video>"
+        start_image_token="<img>",
+        end_image_token="</img>",
+        context_image_token="<IMG_CONTEXT>",
+        video_token="<video>",
     )
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1000.0}  # as InternVL3's
     config = tf.InternVLConfig(
@@ -138,7 +141,10 @@ def _llava(kind):
     if kind == "llava_onevision":
         fields |= {"image_grid_pinpoints": pinpoints, "video_token_index": tokenizer.video_token_id}
         fields |= {"vision_aspect_ratio": "anyres_max_25"}
-        text, vision = _text(model_type="qwen2"), _tower(model_type="siglip_vision_model", vision_use_head=False)
+        text, vision = (
+            _text(model_type="qwen2"),
+            _tower(model_type="siglip_vision_model", vision_use_head=False),
+        )
         size = {"height": 56, "width": 56}
         processor = tf.LlavaOnevisionProcessor(
             image_processor=tf.LlavaOnevisionImageProcessor(size=size, image_grid_pinpoints=pinpoints),
@@ -150,7 +156,11 @@ def _llava(kind):
         )
     else:
         sizes = {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}}
-        shared |= {"patch_size": 14, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        shared |= {
+            "patch_size": 14,
+            "vision_feature_select_strategy": "default",
+            "num_additional_image_tokens": 1,
+        }
         text, vision = _text(model_type="llama"), _tower(model_type="clip_vision_model")
         if kind == "llava_next":
             fields |= {"image_grid_pinpoints": pinpoints}
@@ -192,7 +202,9 @@ def _smolvlm(kind):
 
 
 def _gemma3(_):
-    tokenizer = _tokenizer(image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>")
+    tokenizer = _tokenizer(
+        image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>"
+    )
     config = tf.Gemma3Config(
         text_config=_text(head_dim=16, sliding_window=32),
         vision_config=_tower(),
@@ -219,7 +231,9 @@ def _draw(name, shape):
         return 1 + 0.2 * values
     if "embed_tokens" in name:
         return values * 0.5
-    gain = 1.6 if "q_proj" in name or "k_proj" in name else 3 if "lm_head" in name or "down_proj" in name else 1
+    gain = (
+        1.6 if "q_proj" in name or "k_proj" in name else 3 if "lm_head" in name or "down_proj" in name else 1
+    )
     return values * gain / math.sqrt(shape[-1] if "experts" in name else math.prod(shape[1:]))
 
 

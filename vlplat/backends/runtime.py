@@ -33,7 +33,7 @@ _WARM_UP = "warm-up"
 
 
 class Runtime:
-    def __init__(self, launch: Launch, folder: Path, emit: Callable[[Events], object]) -> None:
+    def __init__(self, launch: Launch, folder: Path, emit: Callable[[Events], None]) -> None:
         self._launch, self._emit = launch, emit
         self._warm_up_events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._checkpoint = Checkpoint(folder)
@@ -108,7 +108,9 @@ class Runtime:
         prompt = await run(self._text_threads, self._prompter.prompt, request.messages, images)
         if not prompt.token_ids:
             raise VlplatError("The messages hold no text and no image. Send some.", param="messages")
-        request = replace(request, sampling=with_defaults(request.sampling, self._checkpoint.generation_config))
+        request = replace(
+            request, sampling=with_defaults(request.sampling, self._checkpoint.generation_config)
+        )
         room = self.backend.context - len(prompt.token_ids)
         return Job(request.id, prompt, Answer(request, prompt, self._prompter.vocabulary, room))
 
@@ -128,9 +130,12 @@ class Runtime:
 
 def _choose_backend(setup: Setup) -> tuple[str, type[Backend], list[str]]:
     points = {point.name: point for point in entry_points(group="vlplat.backends")}
-    asked, notices = setup.options.backend, []
+    asked = setup.options.backend
+    notices: list[str] = []
     if asked != "auto" and asked not in points:
-        raise launch_error(f"There is no backend {asked!r}. Give --backend one of: auto, {', '.join(points)}.")
+        raise launch_error(
+            f"There is no backend {asked!r}. Give --backend one of: auto, {', '.join(points)}."
+        )
     for name in ("native", "transformers") if asked == "auto" else (asked,):
         backend: type[Backend] = points[name].load()
         if (reason := backend.refusal(setup)) is None:

@@ -18,7 +18,7 @@ _SHORTLIST = 512
 def with_defaults(sampling: Sampling, generation_config: Mapping[str, Any]) -> Sampling:
     """Fill the unset options as `generate` would, except that a top_k which nobody stated stays off."""
     stated = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    defaults = {name: generation_config.get(name) for name in stated}
+    defaults: dict[str, Any] = {name: generation_config.get(name) for name in stated}
     if not generation_config.get("do_sample"):
         defaults["temperature"] = 0.0
     return replace(sampling, **{name: v for name, v in defaults.items() if getattr(sampling, name) is None})

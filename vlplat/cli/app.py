@@ -31,7 +31,9 @@ def launch(
     dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     devices: Annotated[str, typer.Option(help="auto, cpu, mps or cuda:N.")] = "auto",
     context: Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer.")] = None,
-    kv_cache: Annotated[str | None, typer.Option(metavar="SIZE", help="The KV pool's size, like 4GiB.")] = None,
+    kv_cache: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The KV pool's size, like 4GiB.")
+    ] = None,
     max_image_tokens: Annotated[int | None, typer.Option(help="Tokens shared by a request's images.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -45,8 +47,12 @@ def launch(
 @app.command()
 def chat(
     name: Name,
-    prompt: Annotated[str | None, typer.Argument(help="The question. Without it, a conversation starts.")] = None,
-    image: Annotated[list[str] | None, typer.Option(metavar="FILE", help="A file or URL; repeatable.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="The question. Without it, a conversation starts.")
+    ] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="A file or URL; repeatable.")
+    ] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     detail: Annotated[str | None, typer.Option(help="low is quicker, and sees less.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens in an answer.")] = None,
@@ -76,7 +82,9 @@ def terminate(name: Name) -> None:
 
 @app.command()
 def logs(
-    name: Annotated[str | None, typer.Argument(help="A model's name. Without it, the local server's log.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="A model's name. Without it, the local server's log.")
+    ] = None,
     lines: Annotated[int, typer.Option("--lines", "-n", min=1, help="How many lines.")] = 200,
 ) -> None:
     """Show the end of a model's log, also after it has failed."""
@@ -108,8 +116,12 @@ def pull(
 
 @app.command()
 def serve(
-    host: Annotated[str, typer.Option(help="Any but a loopback address needs VLPLAT_API_KEY.")] = DEFAULT_HOST,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: VLPLAT_ENDPOINT's, or 9997.")] = None,
+    host: Annotated[
+        str, typer.Option(help="Any but a loopback address needs VLPLAT_API_KEY.")
+    ] = DEFAULT_HOST,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Default: VLPLAT_ENDPOINT's, or 9997.")
+    ] = None,
     allow_private_urls: Annotated[
         bool, typer.Option("--allow-private-urls", help="Let image URLs reach private addresses.")
     ] = False,

@@ -14,9 +14,13 @@ def show_catalogue(as_json: bool) -> None:
     registry = load_registry()
     for problem in registry.broken:
         say(problem)
-    entries = [(family.name, entry, bool(cached_folder(entry.hub_id))) for family, entry in registry.catalogue]
+    entries = [
+        (family.name, entry, bool(cached_folder(entry.hub_id))) for family, entry in registry.catalogue
+    ]
     if as_json:
-        print_json([vars(entry) | {"family": family, "downloaded": cached} for family, entry, cached in entries])
+        print_json(
+            [vars(entry) | {"family": family, "downloaded": cached} for family, entry, cached in entries]
+        )
     else:
         rows = ((e.ref, e.alias or "", e.hub_id, "yes" if cached else "") for _, e, cached in entries)
         print_table(("REF", "ALIAS", "HUB ID", "DOWNLOADED"), rows)

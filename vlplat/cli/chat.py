@@ -9,7 +9,7 @@ from vlplat.client.client import Client
 from vlplat.client.wire import Json, image_part, model_path
 from vlplat.protocol.errors import VlplatError
 
-_HELP = "/image FILE adds an image to your next message, /reset starts over, /exit leaves. Ctrl-C stops an answer."
+_HELP = "/image FILE adds an image to your next message. /reset starts over, /exit leaves, Ctrl-C interrupts."
 
 
 class Conversation:
@@ -45,7 +45,12 @@ class Conversation:
 
 
 def chat(
-    model: str, prompt: str | None, images: list[str], system: str | None, detail: str | None, options: dict[str, Any]
+    model: str,
+    prompt: str | None,
+    images: list[str],
+    system: str | None,
+    detail: str | None,
+    options: dict[str, Any],
 ) -> None:
     with Client() as client:
         conversation = Conversation(client, model, system, detail, options)
@@ -54,7 +59,9 @@ def chat(
         if prompt is not None:
             conversation.ask(prompt)
         else:
-            client._call("GET", model_path(model))  # say now, not after the first message, that it is not there
+            client._call(
+                "GET", model_path(model)
+            )  # say now, not after the first message, that it is not there
             _converse(conversation)
 
 
@@ -79,7 +86,9 @@ def _converse(conversation: Conversation) -> None:
         except VlplatError as error:
             say(f"Error: {error}")
             failed = True
-            if error.status == 400 and error.param and conversation.images:  # or every later turn would fail too
+            if (
+                error.status == 400 and error.param and conversation.images
+            ):  # or every later turn would fail too
                 conversation.images = []
                 say("That message's images were dropped.")
     if failed and not on_terminal:

@@ -46,11 +46,12 @@ def launch(ref: str, name: str | None, options: dict[str, Any], as_json: bool) -
 def _welcome(model: ModelInfo, endpoint: str) -> str:
     body = json.dumps({"model": model.id, "messages": [{"role": "user", "content": "Say hello."}]})
     key = ' -H "Authorization: Bearer $VLPLAT_API_KEY"' if settings.api_key() else ""
+    url = shlex.quote(f"{endpoint}/v1/chat/completions")
     devices = ", ".join(sorted(set(model.device_map.values())))
     return (
         f"{model.id} is ready at {endpoint}/v1 "
         f"({model.backend}, {model.dtype} on {devices}, context {model.context_length:,}).\n\n"
         f'  vlplat chat {shlex.quote(model.id)} --image photo.jpg "What is in this picture?"\n\n'
-        f"  curl {shlex.quote(f'{endpoint}/v1/chat/completions')} -H 'Content-Type: application/json'{key} \\\n"
+        f"  curl {url} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(body)}"
     )

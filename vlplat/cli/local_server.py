@@ -33,7 +33,9 @@ def is_local(client: Client) -> bool:
 
 def start(client: Client) -> None:
     url, log = settings.parse_endpoint(client.endpoint), settings.server_log()
-    command = system.python_module("vlplat", "serve", "--host", url.hostname or "", "--port", str(url.port or 80))
+    command = system.python_module(
+        "vlplat", "serve", "--host", url.hostname or "", "--port", str(url.port or 80)
+    )
     try:
         process = system.start_detached(command, log)
     except OSError as error:
@@ -46,5 +48,7 @@ def start(client: Client) -> None:
             return
         if ended or time.monotonic() > deadline:
             process.kill()
-            raise VlplatError(f"The server did not start. Its log ends:\n{system.read_tail(log, 10).rstrip()}")
+            raise VlplatError(
+                f"The server did not start. Its log ends:\n{system.read_tail(log, 10).rstrip()}"
+            )
         time.sleep(0.1)

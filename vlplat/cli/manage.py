@@ -45,7 +45,9 @@ def logs(name: str | None, lines: int) -> None:
         else:
             path = settings.server_log() if name is None else settings.model_log(check_name(name))
             if not path.exists():
-                raise VlplatError(f"There is no log at {path}. Name a model that was launched on this machine.")
+                raise VlplatError(
+                    f"There is no log at {path}. Name a model that was launched on this machine."
+                )
             text = system.read_tail(path, lines)
     print(printable(text), end="")
 

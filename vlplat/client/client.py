@@ -28,7 +28,7 @@ class Client:
         key = api_key or settings.api_key()
         self._http = httpx.Client(
             base_url=self.endpoint,
-            headers={"Authorization": f"Bearer {key}".encode()} if key else {},
+            headers={b"Authorization": f"Bearer {key}".encode()} if key else {},
             timeout=_TIMEOUT,
             trust_env=not settings.is_loopback(url.hostname or ""),  # a proxy cannot reach our loopback
         )
@@ -107,7 +107,9 @@ class Client:
             return response
 
     @contextmanager
-    def _request(self, method: str, path: str, body: wire.Json | None, **options: Any) -> Iterator[httpx.Response]:
+    def _request(
+        self, method: str, path: str, body: wire.Json | None, **options: Any
+    ) -> Iterator[httpx.Response]:
         if body is not None:  # as ASCII, so that text with a lone surrogate still travels
             options |= {"content": json.dumps(body), "headers": {"Content-Type": "application/json"}}
         try:

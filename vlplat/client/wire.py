@@ -48,7 +48,9 @@ class Reply:
 
 def model_path(name: str, suffix: str = "") -> str:
     if not name.strip(".") or "/" in name:
-        raise VlplatError(f"No model can be named {name!r}. `vlplat list` shows the names.", 404, "model_not_found")
+        raise VlplatError(
+            f"No model can be named {name!r}. `vlplat list` shows the names.", 404, "model_not_found"
+        )
     return f"/v1/models/{quote(name, safe='')}{suffix}"
 
 
@@ -84,7 +86,9 @@ def _file_bytes(image: ImageSource) -> bytes:
     return file.getvalue()
 
 
-def chat_body(model: str, prompt: Prompt, images: Sequence[ImageSource], detail: str | None, options: Json) -> Json:
+def chat_body(
+    model: str, prompt: Prompt, images: Sequence[ImageSource], detail: str | None, options: Json
+) -> Json:
     """The images go before the text of the last message."""
     if isinstance(images, str | bytes | os.PathLike) or hasattr(images, "getexif"):
         raise VlplatError("`images` takes a list. Write images=[image].")
@@ -121,7 +125,9 @@ def read_error(response: httpx.Response) -> VlplatError:
     try:
         return _error(response.json()["error"], response.status_code)
     except (ValueError, LookupError, TypeError):
-        message = f"{response.url} answered {response.status_code}, and not as vlplat does. Check the endpoint."
+        message = (
+            f"{response.url} answered {response.status_code}, and not as vlplat does. Check the endpoint."
+        )
         return VlplatError(message, response.status_code, "unexpected_reply")
 
 

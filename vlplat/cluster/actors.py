@@ -9,7 +9,7 @@ if _mask_torch:
 try:
     import xoscar as xo
     import xoscar.backends.indigen.pool
-    import xoscar.serialization  # noqa: F401
+    import xoscar.serialization
 finally:
     if _mask_torch:
         del sys.modules["torch"]

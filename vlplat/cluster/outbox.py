@@ -6,9 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from vlplat.protocol.chat import Delta, Events
+from vlplat.protocol.chat import Delta, Events, Failed
+from vlplat.protocol.errors import VlplatError
 
 LEASE_SECONDS = 60.0
+_FORGET_SECONDS = 86_400.0  # until then, a reader that was only paused can learn what became of its requests
 
 
 @dataclass
@@ -53,10 +55,13 @@ class Outbox:
         return events
 
     def expire(self) -> list[str]:
-        """Forget the readers that stopped pulling (a caller's death cancels nothing), and give their requests."""
-        oldest = self._clock() - LEASE_SECONDS
-        self._readers = {id_: reader for id_, reader in self._readers.items() if reader.last_seen >= oldest}
-        return [id_ for id_, reader in self._reader_of.items() if reader.last_seen < oldest]
+        """End the requests of readers that stopped pulling, and give their ids: a death cancels no call."""
+        now = self._clock()
+        orphans = [id_ for id_, reader in self._reader_of.items() if now - reader.last_seen > LEASE_SECONDS]
+        message = f"The answer went unread for {LEASE_SECONDS:g} s and was dropped. Send the request again."
+        self.put([(id_, Failed(VlplatError(message, 503, "replica_lost"))) for id_ in orphans])
+        self._readers = {id_: r for id_, r in self._readers.items() if now - r.last_seen < _FORGET_SECONDS}
+        return orphans
 
     def _reader(self, reader_id: str) -> _Reader:
         reader = self._readers.setdefault(reader_id, _Reader(0.0))

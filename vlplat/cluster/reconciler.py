@@ -63,7 +63,9 @@ class Reconciler:
             self._failures.pop(launch.name, None)
             self.models[launch.name] = Model(launch, int(self._clock()), _new_replica(launch))
         elif model.terminating:
-            raise VlplatError(f"{launch.name} is being terminated. Launch it again in a moment.", 409, "name_taken")
+            raise VlplatError(
+                f"{launch.name} is being terminated. Launch it again in a moment.", 409, "name_taken"
+            )
         elif model.launch != launch:
             other = "with other options" if model.launch.source == launch.source else model.launch.source
             raise VlplatError(

@@ -7,7 +7,6 @@ import faulthandler
 import gc
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,10 +40,13 @@ class ReplicaActor(xo.StatelessActor):  # type: ignore[misc]
     async def load(self, folder: Path) -> VlplatError | None:
         loop = asyncio.get_running_loop()
 
+        def emit(events: Events) -> None:
+            loop.call_soon_threadsafe(self._outbox.put, events)
+
         def load() -> Runtime:
             from vlplat.backends.runtime import Runtime
 
-            return Runtime(self._launch, folder, partial(loop.call_soon_threadsafe, self._outbox.put))
+            return Runtime(self._launch, folder, emit)
 
         logger.info("Loading %s from %s", self._launch.name, folder)
         thread = ThreadPoolExecutor(1, "load")  # its own, so that its OpenMP team ends with it

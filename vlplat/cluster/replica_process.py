@@ -74,7 +74,9 @@ class ReplicaProcess:
         process = self._pool.sub_processes[address]
         self._update(address=address, pid=process.pid)
         with suppress(*PEER_GONE):  # its exit status, below, says more
-            actor = await xo.create_actor(ReplicaActor, self._launch, address=address, uid=self.info.replica_id)
+            actor = await xo.create_actor(
+                ReplicaActor, self._launch, address=address, uid=self.info.replica_id
+            )
             if error := await actor.load(checkpoint.folder):
                 raise error
             self._enter("warming up")

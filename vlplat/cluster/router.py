@@ -96,7 +96,9 @@ class Router:
             [replica] = await self._supervisor.replicas(name)
             if replica.status != "READY":
                 doing = "terminating" if replica.status == "TERMINATING" else replica.progress.stage
-                raise VlplatError(f"{name} is not ready ({doing}). Try again shortly.", 503, "model_not_ready")
+                raise VlplatError(
+                    f"{name} is not ready ({doing}). Try again shortly.", 503, "model_not_ready"
+                )
             if name not in self._links:
                 self._links[name] = _Link(replica, self._drop)
         return self._links[name]

@@ -30,7 +30,9 @@ class AccessGuard:
             given = key.strip().encode("latin-1")
             if scheme.lower() == "bearer" and hmac.compare_digest(given, self._api_key.encode()):
                 return None
-            message = "This server needs its API key. Set VLPLAT_API_KEY, or send `Authorization: Bearer KEY`."
+            message = (
+                "This server needs its API key. Set VLPLAT_API_KEY, or send `Authorization: Bearer KEY`."
+            )
             return VlplatError(message, 401, "invalid_api_key")
         host, origin = headers.get("host", ""), headers.get("origin")
         if _names_this_machine(host) and origin in (None, f"http://{host}"):

@@ -36,7 +36,9 @@ def create_app(supervisor: Any, api_key: str | None, fetcher: Fetcher, stop: Cal
     @app.delete("/v1/clusters")
     async def shutdown() -> dict[str, bool]:
         try:
-            await asyncio.gather(*(supervisor.terminate(model.id) for model in await supervisor.list_models()))
+            await asyncio.gather(
+                *(supervisor.terminate(model.id) for model in await supervisor.list_models())
+            )
         finally:
             stop()
         return {"result": True}

@@ -14,7 +14,9 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
 
 
 def error_response(error: VlplatError) -> Response:
-    return Response(json.dumps(error_body(error)), error.status, _HEADERS.get(error.status), "application/json")
+    return Response(
+        json.dumps(error_body(error)), error.status, _HEADERS.get(error.status), "application/json"
+    )
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -95,7 +95,9 @@ class ChatBody(Body):
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     seed: int | None = None
-    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(default_factory=list, max_length=64)
+    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
+        default_factory=list, max_length=64
+    )
     ignore_eos: bool = False
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
@@ -147,7 +149,9 @@ async def _fetch_images(body: ChatBody, fetcher: Fetcher) -> dict[tuple[int, int
         if part.image_url
     }
     if len(sources) > MAX_IMAGES:
-        raise VlplatError(f"The request has {len(sources):,} images. Send at most {MAX_IMAGES}.", param="messages")
+        raise VlplatError(
+            f"The request has {len(sources):,} images. Send at most {MAX_IMAGES}.", param="messages"
+        )
     turn = asyncio.Semaphore(_FETCHES_AT_ONCE)
 
     async def fetch(place: tuple[int, int], source: ImageUrl) -> ImagePart:

@@ -7,7 +7,6 @@ import secrets
 import signal
 import socket
 import sys
-import tempfile
 from contextlib import suppress
 
 import uvicorn
@@ -31,8 +30,7 @@ def serve(host: str, port: int, allow_private_urls: bool) -> None:
         os.environ["XOSCAR_AUTH_KEY"] = secrets.token_hex(32)
     # uvicorn stops on a signal and then raises it again; as an exit, that unwinds the cleanup below.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    # xoscar's sockets go here. Under VLPLAT_HOME, their paths could pass the limit on a socket's name.
-    with tempfile.TemporaryDirectory(prefix="vlplat-") as sockets, suppress(KeyboardInterrupt):
+    with system.socket_folder() as sockets, suppress(KeyboardInterrupt):
         os.environ["XOSCAR_DIR"] = sockets
         asyncio.run(_run(listener, Fetcher(allow_private_urls)))
 

@@ -16,12 +16,14 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 class Body(BaseModel):
-    """Null means absent. A field that we do not know is refused, because ignoring it could change the result."""
+    """Null means absent. An unknown field is refused, because ignoring it could change the result."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     ignored: ClassVar[frozenset[str]] = frozenset()  # fields that cannot change the result
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}  # unsupported fields, and values that ask for nothing
+    neutral: ClassVar[
+        dict[str, tuple[object, ...]]
+    ] = {}  # unsupported fields, and values that ask for nothing
 
     @model_validator(mode="before")
     @classmethod
@@ -41,7 +43,9 @@ async def read_body(request: Request, model: type[Model]) -> Model:
         data += chunk
         if len(data) > MAX_BODY_BYTES:
             limit = f"{MAX_BODY_BYTES // 2**20} MiB"
-            raise VlplatError(f"The request is over {limit}. Send fewer or smaller images.", 413, "body_too_large")
+            raise VlplatError(
+                f"The request is over {limit}. Send fewer or smaller images.", 413, "body_too_large"
+            )
     return _parse(data, model) if len(data) < _INLINE_BYTES else await asyncio.to_thread(_parse, data, model)
 
 

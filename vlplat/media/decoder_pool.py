@@ -65,7 +65,7 @@ def _end(process: subprocess.Popen[bytes] | None) -> None:
 
 def _serve() -> None:
     system.follow_parent()
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         data = pickle.load(sys.stdin.buffer)
         try:
             result: Image.Image | str = decode(data)

@@ -80,7 +80,9 @@ class Fetcher:
 
 async def _read_capped(response: httpx.Response) -> bytes:
     if not response.is_success:
-        raise _UnusableError(f"could not be fetched: its host answered {response.status_code}. Check its URL.")
+        raise _UnusableError(
+            f"could not be fetched: its host answered {response.status_code}. Check its URL."
+        )
     data = bytearray()
     async for chunk in response.aiter_raw():  # raw, so that a compressed reply cannot swell past the cap
         data += chunk

@@ -21,7 +21,9 @@ class Checkpoint:
         if not self.folder.is_dir():
             raise launch_error(f"There is no folder {self.folder}. Check the path.")
         if not (self.folder / "config.json").is_file():
-            raise launch_error(f"{self.folder} has no config.json. Give the folder that holds the checkpoint.")
+            raise launch_error(
+                f"{self.folder} has no config.json. Give the folder that holds the checkpoint."
+            )
         return self.read_json("config.json")
 
     @property

@@ -1,4 +1,4 @@
-"""The Hugging Face hub and its cache. Run as a module, it downloads a checkpoint and reports in JSON lines."""
+"""The Hugging Face hub and its cache. Run as a module, it downloads a model and reports in JSON lines."""
 
 import json
 import os

@@ -63,7 +63,9 @@ def check_materialised(model: torch.nn.Module) -> None:
 
 def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     """The repeated layers of a model's towers: the places where a long forward pass can pause or stop."""
-    return [block for module in model.modules() if isinstance(module, torch.nn.ModuleList) for block in module]
+    return [
+        block for module in model.modules() if isinstance(module, torch.nn.ModuleList) for block in module
+    ]
 
 
 def to_device(inputs: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

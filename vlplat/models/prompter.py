@@ -91,7 +91,7 @@ class Prompter:
         return self._process(self._image_token * len(pictures), pictures, False, **options)
 
     def count_image_tokens(self, inputs: Tensors) -> int:
-        return int((inputs["input_ids"] == self._placeholder_id).sum())
+        return inputs["input_ids"][0].tolist().count(self._placeholder_id)
 
     def prepare_image(self, key: str, picture: Image, limit: int, alone: bool) -> tuple[ImageLayout, Tensors]:
         """`key` names the picture; the layout's key adds how it was processed."""
@@ -125,7 +125,9 @@ class Prompter:
         input_ids = torch.tensor([prompt.token_ids])
         inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
         if "mm_token_type_ids" in self.processor.model_input_names:
-            inputs["mm_token_type_ids"] = (input_ids == self._placeholder_id).long()
+            inputs["mm_token_type_ids"] = torch.tensor(
+                [[int(id_ == self._placeholder_id) for id_ in prompt.token_ids]]
+            )
         if prompt.images:
             inputs |= self.family.join_images([image.load_inputs() for image in prompt.images])
         return inputs
@@ -161,7 +163,9 @@ class Prompter:
         return str(self._template["default"] if isinstance(self._template, dict) else self._template)
 
     def _content(self, message: Message) -> list[dict[str, str]]:
-        parts = [self._guard.disarm(part) if isinstance(part, str) else None for part in message.parts or [""]]
+        parts = [
+            self._guard.disarm(part) if isinstance(part, str) else None for part in message.parts or [""]
+        ]
         images = parts.count(None)
         if self.family.template_moves_images and images > 1 and any(parts[:images]):
             # Moved to the front, several images would lose the words that tell them apart.

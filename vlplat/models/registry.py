@@ -47,7 +47,9 @@ class Registry:
         if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", ref):
             return Source(ref, ref.rpartition("/")[2])
         if re.search(r"[/\\]", ref):
-            raise VlplatError(f"There is no folder {ref}. Check the path.", 400, "unknown_model", "model_name")
+            raise VlplatError(
+                f"There is no folder {ref}. Check the path.", 400, "unknown_model", "model_name"
+            )
 
         spellings = {entry.hub_id.rpartition("/")[2].lower(): entry.ref for entry in entries}
         spellings |= {name.lower(): name for name in known}

@@ -32,7 +32,7 @@ class WholePrompter(Prompter):
         with self._lock:
             input_ids = self._process(text, pictures, self._wants_bos(text))["input_ids"]
             added = input_ids.shape[1] - len(self._tokenizer.encode(text).ids)
-        placeholders = 0 if self._placeholder_id is None else int((input_ids == self._placeholder_id).sum())
+        placeholders = super().count_image_tokens({"input_ids": input_ids})
         picture = torch.from_numpy(np.array(pictures[0]))
         return {"picture": picture, "tokens": torch.tensor(placeholders or max(added, 0))}
 
@@ -50,7 +50,9 @@ class WholePrompter(Prompter):
         try:
             token_ids = self.model_inputs(Prompt(text, [], images))["input_ids"][0].tolist()
         except ValueError as error:  # how processors refuse, say, a prompt with no image
-            raise VlplatError(f"The model's processor refuses this request: {error}", param="messages") from error
+            raise VlplatError(
+                f"The model's processor refuses this request: {error}", param="messages"
+            ) from error
         return Prompt(text, token_ids, images)
 
     def model_inputs(self, prompt: Prompt) -> Tensors:

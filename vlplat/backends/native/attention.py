@@ -1,6 +1,7 @@
 """Attention over the paged KV cache, in plain torch."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,6 +18,34 @@ def attention_order(chunks: Sequence[Chunk]) -> list[Chunk]:
     return sorted(chunks, key=lambda chunk: (chunk.end - chunk.start > 1, -chunk.end))
 
 
+@dataclass(frozen=True)
+class _Group:
+    """Chunks that attend in one call: one long chunk, or single tokens padded to the longest context."""
+
+    sequences: int
+    tokens: int  # of each sequence
+    slots: torch.Tensor | slice  # a slice where they lie side by side, and are read without a copy
+    mask: torch.Tensor | None
+
+    def attend(self, queries: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
+        context = cache[self.slots] if isinstance(self.slots, slice) else cache.index_select(0, self.slots)
+        _, both, head_dim = cache.shape
+        keys, values = context.view(self.sequences, -1, both, head_dim).transpose(1, 2).chunk(2, 1)
+        if self.tokens == 1:
+            # The heads that share a key stand in the place of query positions, so the key is read once.
+            queries = queries.view(self.sequences, both // 2, -1, head_dim)
+            return scaled_dot_product_attention(queries, keys, values, self.mask).flatten(1)
+        output = scaled_dot_product_attention(
+            queries.transpose(0, 1)[None],
+            keys,
+            values,
+            self.mask,
+            is_causal=self.mask is None,
+            enable_gqa=True,
+        )
+        return output[0].transpose(0, 1).flatten(1)
+
+
 class PagedAttention:
     """Where one step's tokens write to and read from the cache. Worked out once, used by every layer.
 
@@ -24,55 +53,50 @@ class PagedAttention:
     """
 
     def __init__(self, chunks: Sequence[Chunk], block_size: int, device: torch.device, dtype: torch.dtype):
-        offsets = np.arange(block_size)
-        slots = [(np.array(c.sequence.blocks)[:, None] * block_size + offsets).ravel()[: c.end] for c in chunks]
-        written = np.concatenate([own[chunk.start :] for own, chunk in zip(slots, chunks, strict=True)])
-        self._written = torch.from_numpy(written).to(device)
-        # Each group: its rows of the batch, how many sequences, the slots that it reads, and its mask.
-        self._groups: list[tuple[slice, int, torch.Tensor, torch.Tensor | None]] = []
-        row = 0
-        for members in _grouped(chunks):
-            first = chunks[members[0]]
-            width, tokens = first.end, first.end - first.start
-            # Padding repeats the sequence's own last slot: unwritten memory may hold NaN, which no mask hides.
-            read = np.concatenate([slots[i].take(np.arange(width), mode="clip") for i in members])
-            last_visible = torch.tensor([chunks[i].start for i in members])[:, None] + torch.arange(tokens)
-            mask = None
-            if first.start > 0 and int(last_visible.min()) < width - 1:
-                hidden = torch.arange(width) > last_visible[:, None, :, None]
-                mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf).to(device)
-            rows = slice(row, row := row + tokens * len(members))
-            self._groups.append((rows, len(members), torch.from_numpy(read).to(device), mask))
+        self._block_size, self._device, self._dtype = block_size, device, dtype
+        written = [self._slots(chunk, np.arange(chunk.start, chunk.end)) for chunk in chunks]
+        self._written = torch.from_numpy(np.concatenate(written)).to(device)
+        self._groups = [self._group(members) for members in _grouped(chunks)]
+        self._rows = [group.sequences * group.tokens for group in self._groups]
 
     def __call__(self, queries: torch.Tensor, keys_values: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
         cache.index_copy_(0, self._written, keys_values)
-        _, heads, head_dim = queries.shape
-        outputs = []
-        for rows, sequences, read, mask in self._groups:
-            context = cache.index_select(0, read).view(sequences, -1, 2, cache.shape[1] // 2, head_dim)
-            keys, values = context.permute(2, 0, 3, 1, 4).unbind()
-            if rows.stop - rows.start == sequences:
-                # The heads that share a key stand in the place of query positions, so the key is read once.
-                shared = queries[rows].view(sequences, keys.shape[1], -1, head_dim)
-                output = scaled_dot_product_attention(shared, keys, values, mask)
-            else:
-                own = queries[None, rows].transpose(1, 2)
-                output = scaled_dot_product_attention(
-                    own, keys, values, mask, is_causal=mask is None, enable_gqa=True
-                ).transpose(1, 2)
-            outputs.append(output.reshape(-1, heads * head_dim))
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        if len(self._groups) == 1:
+            return self._groups[0].attend(queries, cache)
+        parts = zip(self._groups, queries.split_with_sizes(self._rows), strict=True)
+        return torch.cat([group.attend(rows, cache) for group, rows in parts])
+
+    def _slots(self, chunk: Chunk, tokens: np.ndarray) -> np.ndarray:
+        block, offset = np.divmod(tokens, self._block_size)
+        return np.array(chunk.sequence.blocks)[block] * self._block_size + offset  # type: ignore[no-any-return]
+
+    def _group(self, chunks: list[Chunk]) -> _Group:
+        width, tokens = chunks[0].end, chunks[0].end - chunks[0].start
+        # Padding repeats the sequence's own last slot: unwritten memory may hold NaN, which no mask hides.
+        read = np.concatenate(
+            [self._slots(chunk, np.arange(width).clip(max=chunk.end - 1)) for chunk in chunks]
+        )
+        adjacent = bool((np.diff(read) == 1).all())
+        slots = (
+            slice(int(read[0]), int(read[-1]) + 1) if adjacent else torch.from_numpy(read).to(self._device)
+        )
+        mask = None
+        if chunks[0].start > 0 and chunks[-1].start < width - 1:  # otherwise all is visible, or it is causal
+            last_visible = torch.tensor([chunk.start for chunk in chunks])[:, None] + torch.arange(tokens)
+            hidden = torch.arange(width) > last_visible[:, None, :, None]
+            mask = (
+                torch.zeros(hidden.shape, dtype=self._dtype).masked_fill_(hidden, -torch.inf).to(self._device)
+            )
+        return _Group(len(chunks), tokens, slots, mask)
 
 
-def _grouped(chunks: Sequence[Chunk]) -> list[list[int]]:
-    """Single tokens with contexts of a like length share a padded call; a longer chunk has its own."""
-    groups: list[list[int]] = []
-    for index, chunk in enumerate(chunks):
-        if groups and chunk.end - chunk.start == 1:
-            width = chunks[groups[-1][0]].end
-            alike = width - chunk.end <= _FREE_PADDING
-            if alike and width * (len(groups[-1]) + 1) <= _GROUP_SLOTS:
-                groups[-1].append(index)
-                continue
-        groups.append([index])
+def _grouped(chunks: Sequence[Chunk]) -> list[list[Chunk]]:
+    groups: list[list[Chunk]] = []
+    for chunk in chunks:
+        width = groups[-1][0].end if groups else 0
+        alike = groups and chunk.end - chunk.start == 1 and width - chunk.end <= _FREE_PADDING
+        if alike and width * (len(groups[-1]) + 1) <= _GROUP_SLOTS:
+            groups[-1].append(chunk)
+        else:
+            groups.append([chunk])
     return groups

@@ -13,7 +13,7 @@ from vlplat.backends.native.blocks import BLOCK_SIZE, BlockPool
 from vlplat.backends.native.decoder import Decoder
 from vlplat.backends.native.encoder import Encoder
 from vlplat.backends.native.engine import Engine
-from vlplat.backends.native.linear import Kernels
+from vlplat.backends.native.kernels import Kernels
 from vlplat.backends.native.runner import Runner
 from vlplat.models.pretrained import model_context
 from vlplat.placement.kv_cache import choose_context, plan_kv_cache
@@ -41,7 +41,11 @@ class NativeBackend(Backend):
         plan = plan_kv_cache(
             setup.options, model.spec.context, decoder.token_bytes, BLOCK_SIZE, free - feature_bytes, on_host
         )
-        self.context, self.kernels, self.notices = plan.context, str(kernels), [*kernels.notices, *plan.notices]
+        self.context, self.kernels, self.notices = (
+            plan.context,
+            str(kernels),
+            [*kernels.notices, *plan.notices],
+        )
         self._engine = Engine(
             Runner(decoder, plan.blocks, BLOCK_SIZE),
             Encoder(model, feature_bytes),

@@ -5,14 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import silu
 
 from vlplat.backends import hardware
 from vlplat.backends.native.attention import PagedAttention
-from vlplat.backends.native.linear import Kernels, Linear
+from vlplat.backends.native.kernels import Function, Kernels
 from vlplat.models.native_model import DecoderSpec, NativeModel
-
-Rotation = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -27,38 +25,45 @@ class Batch:
 
 class Layer:
     def __init__(self, spec: DecoderSpec, tensors: dict[str, torch.Tensor], kernels: Kernels) -> None:
-        def fused(*names: str) -> Linear:
+        def fused(*names: str) -> Function:
             weight = torch.cat([tensors.pop(f"{name}.weight") for name in names])
             biases = [tensors[f"{name}.bias"] for name in names if f"{name}.bias" in tensors]
             return kernels.linear(weight, torch.cat(biases) if biases else None)
 
+        # RoPE turns element i of a head with element i + head_dim / 2. Side by side, the two are one complex
+        # number and the turn is one multiplication; queries and keys are reordered alike, so scores are kept.
+        for name in [name for name in tensors if name.startswith(("self_attn.q_", "self_attn.k_"))]:
+            halves = tensors[name].unflatten(0, (-1, 2, spec.head_dim // 2))
+            tensors[name] = halves.transpose(1, 2).flatten(0, 2)
+
         self._spec = spec
-        self._attention_norm = tensors["input_layernorm.weight"]
+        self._attention_norm = kernels.rms_norm(tensors["input_layernorm.weight"], spec.norm_eps)
         self._qkv = fused("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
         self._output = fused("self_attn.o_proj")
-        self._mlp_norm = tensors["post_attention_layernorm.weight"]
+        self._mlp_norm = kernels.rms_norm(tensors["post_attention_layernorm.weight"], spec.norm_eps)
         self._gate_up = fused("mlp.gate_proj", "mlp.up_proj")
         self._down = fused("mlp.down_proj")
         self._qk_norm = None
         if "self_attn.q_norm.weight" in tensors:  # a row for each head, so that one call norms them all
             query, key = tensors["self_attn.q_norm.weight"], tensors["self_attn.k_norm.weight"]
-            self._qk_norm = torch.stack([query] * spec.heads + [key] * spec.kv_heads)
+            weight = torch.stack([query] * spec.heads + [key] * spec.kv_heads)
+            self._qk_norm = kernels.rms_norm(weight, spec.norm_eps)
 
     def __call__(
-        self, hidden: torch.Tensor, rotation: Rotation, attention: PagedAttention, cache: torch.Tensor
+        self, hidden: torch.Tensor, rotation: torch.Tensor, attention: PagedAttention, cache: torch.Tensor
     ) -> None:
         """Updates `hidden` in place."""
-        spec, width = self._spec, hidden.shape[1:]
-        qkv = self._qkv(rms_norm(hidden, width, self._attention_norm, spec.norm_eps))
-        qkv = qkv.view(hidden.shape[0], -1, spec.head_dim)
-        rotated = queries_keys = qkv[:, : spec.heads + spec.kv_heads]
-        if self._qk_norm is not None:
-            queries_keys = rms_norm(queries_keys, (spec.head_dim,), None, spec.norm_eps) * self._qk_norm
-        cos, signed_sin = rotation
-        torch.addcmul(queries_keys * cos, queries_keys.roll(spec.head_dim // 2, -1), signed_sin, out=rotated)
-        hidden += self._output(attention(qkv[:, : spec.heads], qkv[:, spec.heads :], cache))
+        spec = self._spec
+        qkv = self._qkv(self._attention_norm(hidden)).view(hidden.shape[0], -1, spec.head_dim)
+        queries_keys = qkv[:, : spec.heads + spec.kv_heads]
+        turned = (self._qk_norm(queries_keys) if self._qk_norm else queries_keys).float()
+        turned.view(torch.complex64).mul_(rotation)
+        if turned is not queries_keys:
+            queries_keys.copy_(turned)
+        queries, keys_values = qkv.split_with_sizes((spec.heads, 2 * spec.kv_heads), 1)
+        hidden += self._output(attention(queries, keys_values, cache))
 
-        gate, up = self._gate_up(rms_norm(hidden, width, self._mlp_norm, spec.norm_eps)).chunk(2, -1)
+        gate, up = self._gate_up(self._mlp_norm(hidden)).chunk(2, -1)
         hidden += self._down(silu(gate).mul_(up))
 
 
@@ -66,13 +71,16 @@ class Decoder:
     def __init__(self, model: NativeModel, kernels: Kernels) -> None:
         self.spec = spec = model.spec
         self.device, self.dtype = model.embedding.device, model.embedding.dtype
-        self._embedding, self._final_norm = model.embedding, model.final_norm
+        self._embedding = model.embedding
+        self._final_norm = kernels.rms_norm(model.final_norm, spec.norm_eps)
         self._frequencies = spec.rope_frequencies.to(self.device, torch.float32)
         self._axes = torch.tensor(spec.rope_axes, device=self.device)
         # Packing a matrix uses one core, so a few are packed at once.
         with ThreadPoolExecutor(min(4, os.cpu_count() or 1), "load", hardware.use_one_core) as pool:
             head = pool.submit(kernels.linear, model.head)
-            self._layers = list(pool.map(lambda i: Layer(spec, model.read_layer(i), kernels), range(spec.layers)))
+            self._layers = list(
+                pool.map(lambda i: Layer(spec, model.read_layer(i), kernels), range(spec.layers))
+            )
             self._head = head.result()
 
     @property
@@ -97,10 +105,8 @@ class Decoder:
                 hidden[batch.image_rows] += later_features[index]
         if not len(batch.logit_rows):
             return hidden[:0]
-        last = hidden[batch.logit_rows]
-        return self._head(rms_norm(last, last.shape[1:], self._final_norm, self.spec.norm_eps))
+        return self._head(self._final_norm(hidden[batch.logit_rows]))
 
-    def _rotation(self, positions: torch.Tensor) -> Rotation:
+    def _rotation(self, positions: torch.Tensor) -> torch.Tensor:
         angles = (positions[:, self._axes].float() * self._frequencies)[:, None]
-        cos, sin = angles.cos() * self.spec.rope_scale, angles.sin() * self.spec.rope_scale
-        return torch.cat([cos, cos], -1).to(self.dtype), torch.cat([-sin, sin], -1).to(self.dtype)
+        return torch.complex(angles.cos(), angles.sin()) * self.spec.rope_scale

@@ -26,7 +26,12 @@ class Engine:
     """Not thread-safe: one thread makes every call."""
 
     def __init__(
-        self, runner: Runner, encoder: Encoder, pool: BlockPool, token_budget: int, emit: Callable[[Events], None]
+        self,
+        runner: Runner,
+        encoder: Encoder,
+        pool: BlockPool,
+        token_budget: int,
+        emit: Callable[[Events], None],
     ) -> None:
         self._runner, self._encoder, self._emit = runner, encoder, emit
         self._scheduler = Scheduler(pool, token_budget, MAX_RUNNING, self._has_features)

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+PINS ?=
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: run test lint
+
+run: $(READY)
+	$(BIN)/vlplat launch --model smolvlm
+	$(BIN)/vlplat chat smolvlm --image docs/cat.jpg --detail low "What is in this picture?"
+	@echo "The server is still running. Stop it with: $(BIN)/vlplat shutdown"
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 vlplat/system.py
+	$(BIN)/mypy --platform darwin vlplat/system.py
+	$(BIN)/lint-imports
+
+$(READY): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vlplat needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]' $(PINS)
+	touch $@

@@ -1,0 +1,101 @@
+"""The loop, stepped by hand, on a tiny model."""
+
+import pytest
+import torch
+
+from tests.support.local import LocalModel, request, says
+from tests.support.photos import photo
+from vlplat.protocol.chat import Failed, Finished
+
+CAT, CUP = photo("chelsea", (200, 120)), photo("coffee", (200, 120))
+
+
+@pytest.fixture
+def model(tiny, monkeypatch):
+    monkeypatch.setattr("vlplat.backends.native.engine.ENCODER_SLICE_SECONDS", 0)
+    with LocalModel(tiny("qwen3_vl")) as model, torch.inference_mode():
+        model.backend.close()  # its thread; the test takes its place
+        model.engine = model.backend._engine
+        yield model
+
+
+def add(model, *parts, **fields):
+    chat = request(says(*parts), **fields)
+    model.engine.add(model.prepare(chat))
+    return chat
+
+
+def finish(model, *chats):
+    while model.engine.busy:
+        model.engine.step()
+    return model.collect(*chats)
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2, 12])
+def test_aborted_request_frees_its_work_at_any_point(model, steps):
+    chat = add(model, CAT, "Describe.", max_tokens=100)
+    for _ in range(steps):
+        model.engine.step()
+    model.engine.drop(chat.id)
+    assert not model.engine.busy
+    assert model.engine.stats()["kv_blocks_used"] == 0
+    assert model.engine._encoder.current is None
+    [after] = finish(model, add(model, CAT, "Describe."))
+    assert isinstance(after.end, Finished)
+
+
+def test_stream_moves_between_the_blocks_of_anothers_image(model):
+    add(model, "Tell me a story.", max_tokens=100)
+    add(model, CAT, "Describe.")
+    while model.engine.stats()["images_encoded"] == 0:
+        model.engine.step()
+    assert model.engine.stats()["steps"] > 3
+
+
+def test_requests_that_arrive_together_encode_their_image_once(model):
+    finish(model, *(add(model, f"Question {number}:", CAT) for number in range(4)))
+    assert model.engine.stats()["images_encoded"] == 1
+
+
+def test_abort_leaves_a_shared_image_to_the_request_that_remains(model):
+    leaving, staying = add(model, "One:", CAT), add(model, "Two:", CAT)
+    model.engine.step()
+    model.engine.drop(leaving.id)
+    assert len(finish(model, staying)[0].ids) == 12
+
+
+def test_features_too_large_for_the_cache_still_reach_their_request(tiny, model, monkeypatch):
+    [expected] = finish(model, add(model, CAT, CUP, "Compare."))
+    monkeypatch.setattr("vlplat.backends.native.backend.ENCODER_CACHE_BYTES", 100)
+    with LocalModel(tiny("qwen3_vl")) as starved:
+        assert starved.ask(says(CAT, CUP, "Compare.")).ids == expected.ids
+
+
+def test_encoder_failure_ends_only_the_requests_with_that_image(model, monkeypatch):
+    def out_of_memory(_):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(model.engine._encoder, "_encode_image", out_of_memory)
+    pictured, text = finish(model, add(model, CAT, "Describe."), add(model, "Hello."))
+    assert "MemoryError: no room" in pictured.end.error.message
+    assert isinstance(text.end, Finished)
+
+
+def test_non_finite_logits_fail_their_request_with_a_hint(model, monkeypatch):
+    monkeypatch.setattr(model.engine._encoder, "_encode_image", lambda _: torch.full((24, 192), torch.nan))
+    pictured, text = finish(model, add(model, CAT, "Describe."), add(model, "Hello.", max_tokens=40))
+    assert isinstance(pictured.end, Failed)
+    assert "--dtype" in pictured.end.error.message
+    assert isinstance(text.end, Finished)
+    # The poisoned blocks are reused, beside longer neighbours, and harm nobody.
+    later = finish(model, *(add(model, "word " * length) for length in (1, 9, 20)))
+    assert all(isinstance(result.end, Finished) for result in later)
+
+
+def test_failed_step_ends_its_requests_and_the_engine_goes_on(model, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(model.engine._runner, "_decoder", None)
+        [failed] = finish(model, add(model, "Hello."))
+    assert isinstance(failed.end, Failed)
+    assert model.engine.stats()["kv_blocks_used"] == 0
+    assert isinstance(finish(model, add(model, "Hello."))[0].end, Finished)

@@ -1,0 +1,108 @@
+import random
+
+import pytest
+
+from vlplat.backends.native.blocks import BlockPool
+from vlplat.backends.native.scheduler import Scheduler
+from vlplat.backends.native.sequence import ImageSpan, Sequence
+
+
+def scheduler_of(blocks=32, budget=16, encoded=lambda sequence, image: True):
+    return Scheduler(BlockPool(blocks, block_size=4), budget, 8, encoded)
+
+
+def run_step(scheduler):
+    step = scheduler.schedule()
+    for chunk in step.chunks:
+        gives_token = chunk.gives_token
+        scheduler.pool.advance(chunk.sequence, chunk.end - chunk.start)
+        if gives_token:
+            chunk.sequence.tokens.append(7)
+    return step
+
+
+def sizes(step):
+    return {chunk.sequence.id: chunk.end - chunk.start for chunk in step.chunks}
+
+
+def test_long_prompt_is_chunked_around_a_running_stream():
+    scheduler = scheduler_of()
+    scheduler.add(Sequence("stream", [1, 2]))
+    run_step(scheduler)
+    scheduler.add(Sequence("long", list(range(40))))
+    assert [sizes(run_step(scheduler))["long"] for _ in range(4)] == [15, 15, 10, 1]
+    assert len(scheduler.running[0].tokens) == 2 + 5
+
+
+def test_text_passes_a_request_that_waits_for_the_encoder():
+    scheduler = scheduler_of(encoded=lambda sequence, image: False)
+    pictured = Sequence("pictured", [9] * 8, (ImageSpan("cat", 1, 6),))
+    scheduler.add(pictured)
+    scheduler.add(Sequence("text", [1, 2, 3]))
+    step = run_step(scheduler)
+    assert sizes(step) == {"text": 3}
+    assert step.encode == (pictured, pictured.images[0])
+
+
+@pytest.mark.parametrize(("key", "cached"), [("cat", 12), ("dog", 4)])
+def test_prefix_is_shared_only_as_far_as_the_images_agree(key, cached):
+    scheduler = scheduler_of()
+    first = Sequence("first", [9] * 14, (ImageSpan("cat", 5, 10),))
+    scheduler.add(first)
+    run_step(scheduler)
+    scheduler.remove(first)
+    second = Sequence("second", [9] * 14, (ImageSpan(key, 5, 10),))
+    scheduler.add(second)
+    assert sizes(run_step(scheduler)) == {"second": 14 - cached}
+
+
+def test_image_inside_a_cached_prefix_needs_no_features():
+    encoded = {"cat"}
+    scheduler = scheduler_of(encoded=lambda sequence, image: image.key in encoded)
+    scheduler.add(Sequence("first", [9] * 14, (ImageSpan("cat", 1, 6),)))
+    run_step(scheduler)
+    encoded.clear()
+    scheduler.add(Sequence("second", [9] * 14, (ImageSpan("cat", 1, 6),)))
+    assert sizes(run_step(scheduler))["second"] == 2
+
+
+def test_newest_is_preempted_when_blocks_run_out():
+    scheduler = scheduler_of(blocks=5)
+    scheduler.add(Sequence("old", [1] * 4))
+    scheduler.add(Sequence("new", [2] * 4))
+    preempted = [sequence.id for _ in range(8) for sequence in run_step(scheduler).preempted]
+    assert preempted == ["new"]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_sequence_reads_its_own_tokens_and_all_blocks_return(seed):
+    """A model of the cache's memory, under random arrivals, shared prefixes, aborts and preemption."""
+    rng, scheduler, memory, goals = random.Random(seed), scheduler_of(blocks=14, budget=9), {}, {}
+
+    def slot(sequence, position):
+        return sequence.blocks[position // 4], position % 4
+
+    def content(sequence, position):
+        return tuple(sequence.tokens[: position + 1]), [i.key for i in sequence.images if i.start <= position]
+
+    for turn in range(5000):
+        if turn < 150 and rng.random() < 0.4:
+            tokens = [1] * rng.randrange(8, 20) + rng.choices((1, 2), k=rng.randrange(1, 10))
+            sequence = Sequence(str(turn), tokens, (ImageSpan(rng.choice("ab"), 5, 8),))
+            goals[sequence] = len(tokens) + rng.randrange(1, 25)
+            scheduler.add(sequence)
+        step = run_step(scheduler)
+        assert sum(sizes(step).values()) <= 9
+        for chunk in step.chunks:
+            for position in range(chunk.start, chunk.end):
+                memory[slot(chunk.sequence, position)] = content(chunk.sequence, position)
+        for sequence in scheduler.running:
+            assert all(memory[slot(sequence, p)] == content(sequence, p) for p in range(sequence.computed))
+        for sequence in [s for s, goal in goals.items() if len(s.tokens) >= goal or rng.random() < 0.002]:
+            scheduler.remove(sequence)
+            del goals[sequence]
+        if turn >= 150 and not goals:
+            break
+    assert not goals
+    assert scheduler.pool.used == 0
+    assert scheduler.preemptions > 0

@@ -1,0 +1,110 @@
+"""A checkpoint that is not whole fails the launch by name, on either backend."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.local import LocalModel, Oracle, assert_same, says
+from vlplat.models import pretrained
+from vlplat.protocol.errors import VlplatError
+
+either_backend = pytest.mark.parametrize("backend", ["native", "transformers"])
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny("llava"), tmp_path / "llava")
+
+
+def change_weight(folder, ending, change):
+    tensors = load_file(folder / "model.safetensors")
+    name = next(name for name in tensors if name.endswith(ending))
+    if (changed := change(tensors.pop(name))) is not None:
+        tensors[name] = changed
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def change_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+@either_backend
+@pytest.mark.parametrize("name", ["layers.1.mlp.up_proj.weight", "layers.0.mlp.fc1.weight", "lm_head.weight"])
+@pytest.mark.parametrize(
+    "change", [lambda _: None, lambda weight: weight[:-1].clone()], ids=["missing", "misshapen"]
+)
+def test_bad_weight_is_named(folder, backend, name, change):
+    change_weight(folder, name, change)
+    with pytest.raises(VlplatError, match=name):
+        LocalModel(folder, backend=backend)
+
+
+@either_backend
+def test_tensor_left_on_meta_is_named(folder, backend, monkeypatch):
+    load = pretrained.AutoModelForImageTextToText.from_pretrained
+
+    def leave_a_buffer(*arguments, **options):
+        model, report = load(*arguments, **options)
+        model.model.vision_tower.register_buffer("table", torch.empty(3, device="meta"), persistent=False)
+        return model, report
+
+    monkeypatch.setattr(pretrained.AutoModelForImageTextToText, "from_pretrained", leave_a_buffer)
+    with pytest.raises(VlplatError, match=r"vision_tower\.table were left on the meta device"):
+        LocalModel(folder, backend=backend)
+
+
+def test_auto_says_why_it_passed_over_native(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with LocalModel(folder) as model:
+        assert model.runtime.loaded.backend == "transformers"
+        assert "safetensors files only" in model.runtime.loaded.notices[0]
+        assert_same(model.ask(says("Hello.")), Oracle(folder).generate([says("Hello.")]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("qwen3_vl_moe", {"backend": "native"}, "no decoder for 'qwen3_vl_moe'.*--backend auto"),
+        ("llava", {"backend": "nativ"}, "no backend 'nativ'.*native, transformers"),
+        ("llava", {"devices": "cuda:99"}, "has no cuda:99.*cpu"),
+        ("llava", {"context": 5000}, "longer than the model's 4,096"),
+        ("llava", {"backend": "transformers", "kv_cache": "1GiB"}, "Leave out --kv-cache"),
+    ],
+)
+def test_impossible_option_is_refused(tiny, kind, options, message):
+    with pytest.raises(VlplatError, match=message):
+        LocalModel(tiny(kind), **options)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "llama"}, "no image-text-to-text model"),
+        ({"model_type": "own", "auto_map": {}}, "bundled"),
+    ],
+)
+def test_checkpoint_that_transformers_cannot_run_is_refused(folder, config, message):
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(VlplatError, match=message):
+        LocalModel(folder)
+
+
+def test_generation_config_supplies_the_stop_token_and_the_penalty(folder):
+    chat = [says("Tell me a story.")]
+    expected = Oracle(folder).generate(chat, 40, repetition_penalty=1.5).ids
+    assert expected != Oracle(folder).generate(chat, 40).ids
+    change_json(
+        folder / "generation_config.json",
+        lambda c: c.update(repetition_penalty=1.5, eos_token_id=[expected[-1]]),
+    )
+    with LocalModel(folder) as model:
+        assert model.ask(*chat, max_tokens=40).ids == expected
+        stopped = model.ask(*chat, max_tokens=None, ignore_eos=False)
+    assert stopped.ids == expected[: expected.index(expected[-1])]
+    assert (stopped.end.reason, stopped.end.completion_tokens) == ("stop", len(stopped.ids) + 1)

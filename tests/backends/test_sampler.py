@@ -1,0 +1,72 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+
+from vlplat.backends.sampler import Sampler, with_defaults
+from vlplat.protocol.chat import Sampling
+
+LOGITS = np.log(np.array([0.4, 0.25, 0.15, 0.1, 0.06, 0.04], np.float32))
+
+
+@pytest.mark.parametrize(
+    ("options", "warpers"),
+    [
+        ({}, []),
+        ({"top_k": 0, "top_p": 1, "min_p": 0}, []),
+        ({"top_k": -1}, []),
+        ({"temperature": 0.5}, [tf.TemperatureLogitsWarper(0.5)]),
+        ({"top_k": 3}, [tf.TopKLogitsWarper(3)]),
+        ({"top_p": 0.7}, [tf.TopPLogitsWarper(0.7)]),
+        ({"top_p": 0}, [tf.TopPLogitsWarper(0)]),
+        ({"min_p": 0.3}, [tf.MinPLogitsWarper(0.3)]),
+        (
+            {"temperature": 1.7, "top_k": 5, "top_p": 0.8},
+            [tf.TemperatureLogitsWarper(1.7), tf.TopKLogitsWarper(5), tf.TopPLogitsWarper(0.8)],
+        ),
+    ],
+)
+def test_draws_follow_transformers_distribution(options, warpers):
+    expected = tf.LogitsProcessorList(warpers)(None, torch.tensor(LOGITS)[None])[0].softmax(-1).tolist()
+    sampler = Sampler(Sampling(seed=1, **options), [])
+    counts = Counter(sampler.choose(LOGITS) for _ in range(3000))
+    assert set(counts) == {token for token, chance in enumerate(expected) if chance}
+    assert [counts[token] / 3000 for token in range(6)] == pytest.approx(expected, abs=0.03)
+
+
+def test_top_p_reaches_past_the_shortlist():
+    sampler = Sampler(Sampling(top_p=0.5), [])
+    drawn = [sampler.choose(-np.arange(4000, dtype=np.float32) / 1e6) for _ in range(200)]
+    assert 1500 < max(drawn) < 2000
+
+
+def test_seed_decides_the_draws():
+    def draws(seed):
+        sampler = Sampler(Sampling(seed=seed), [])
+        return [sampler.choose(LOGITS) for _ in range(30)]
+
+    assert draws(-5) == draws(-5) != draws(2**70 + 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"presence_penalty": 0.6}, [0, 1, 0, 0]),
+        ({"frequency_penalty": 0.6}, [0, 1, 0, 2]),
+        ({"repetition_penalty": 2}, [1, 0, 0, 0]),  # only this one counts the prompt
+    ],
+)
+def test_penalties(options, expected):
+    sampler = Sampler(Sampling(temperature=0, **options), [0])
+    assert [sampler.choose(LOGITS) for _ in range(4)] == expected
+
+
+def test_unset_options_take_the_generation_config():
+    config = {"do_sample": True, "temperature": 0.7, "top_k": 20, "repetition_penalty": 1.05}
+    assert with_defaults(Sampling(top_k=0), config) == Sampling(
+        temperature=0.7, top_k=0, repetition_penalty=1.05
+    )
+    assert with_defaults(Sampling(), {"temperature": 0.7}).temperature == 0
+    assert with_defaults(Sampling(temperature=1), {}).temperature == 1

@@ -1,0 +1,121 @@
+"""Real processes: launching, failing, crashing and ending."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.local import Oracle, says
+from tests.support.photos import photo, user
+from tests.support.server import Site, eventually, has_ended
+from tests.support.web import hub
+
+CAT = photo("chelsea", (200, 120))
+
+
+@pytest.mark.parametrize(("kind", "family"), [("internvl", "internvl"), ("gemma3", "generic")])
+def test_family_answers_through_the_server_and_terminate_frees_its_processes(site, tiny, kind, family):
+    """Qwen-VL and LLaVA do so in test_reference.py, and SmolVLM in test_launch.py."""
+    site.launch(tiny(kind), "again")
+    assert site.http.get("/v1/models/again").json()["family"] == family
+    reply = site.chat("again", user(CAT, "Describe."), max_tokens=8, logprobs=True).json()
+    logprobs = [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
+    assert logprobs == pytest.approx(
+        Oracle(tiny(kind)).generate([says(CAT, "Describe.")], 8).logprobs, abs=2e-3
+    )
+
+    replica = psutil.Process(site.replica("again")["pid"])
+    processes = [replica, *replica.children()]
+    assert site.http.delete("/v1/models/again").status_code == 200
+    assert has_ended(replica)
+    eventually(lambda: all(map(has_ended, processes)))
+    assert site.chat("again", user("Hi")).status_code == 404
+
+
+def test_failed_launch_shows_its_cause_and_frees_its_name(site, tiny, tmp_path):
+    folder = shutil.copytree(tiny("llava"), tmp_path / "broken")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["num_hidden_layers"] = 4
+    (folder / "config.json").write_text(json.dumps(config))
+    before = len(site.processes()[0].children())
+
+    assert "layers.3.input_layernorm.weight" in site.run("launch", "--model", folder, ok=False).stderr
+    assert "layers.3.input_layernorm.weight" in site.run("logs", "broken").stdout
+    assert "broken" not in site.run("list").stdout
+    assert len(site.processes()[0].children()) == before
+    retry = site.http.post(
+        "/v1/models", json={"model_name": str(tmp_path / "nowhere"), "model_uid": "broken"}
+    )
+    assert "There is no folder" in retry.json()["detail"]
+
+
+def test_launch_can_be_terminated_while_it_loads(site, tiny):
+    before = len(site.processes()[0].children())
+    site.http.post(
+        "/v1/models?wait_ready=false", json={"model_name": str(tiny("llava")), "model_uid": "brief"}
+    )
+    eventually(lambda: site.http.get("/v1/models/brief/progress").json()["stage"] == "loading")
+    early = site.chat("brief", user("Hi"))
+    assert (early.status_code, "Retry-After" in early.headers) == (503, True)
+    site.http.delete("/v1/models/brief")
+    assert len(site.processes()[0].children()) == before
+
+
+def test_crash_ends_the_stream_with_an_error_and_the_model_returns(site):
+    pid = site.replica("tiny")["pid"]
+    body = {"model": "tiny", "messages": [user("Hi")], "stream": True, "ignore_eos": True}
+    with site.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        lines = response.iter_lines()
+        next(lines)
+        psutil.Process(pid).send_signal(signal.SIGABRT)
+        *_, error, done = filter(None, lines)
+    assert json.loads(error.removeprefix("data: "))["error"]["code"] == "replica_lost"
+    assert done == "data: [DONE]"
+    eventually(lambda: site.chat("tiny", user(CAT, "Hi"), max_tokens=1).status_code == 200, 120)
+    assert site.replica("tiny")["pid"] != pid
+    log = site.http.get("/v1/models/tiny/logs?lines=1000").text
+    assert "killed by SIGABRT" in log
+    assert "most recent call first" in log
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads /proc")
+def test_only_a_replica_loads_torch(site):
+    def loads_torch(pid):
+        return "libtorch" in Path(f"/proc/{pid}/maps").read_text()
+
+    replica = site.replica("tiny")["pid"]
+    assert loads_torch(replica)
+    assert not any(loads_torch(p.pid) for p in [site.processes()[0], *psutil.Process(replica).children()])
+
+
+def test_launch_from_a_hub_and_no_process_outlives_a_killed_server(tiny, tmp_path):
+    with hub(tiny("llava")) as fake, Site(tmp_path, HF_ENDPOINT=fake.url) as site, site.serving() as server:
+        stalled = {"model_name": "acme/stalls"}
+        site.http.post("/v1/models?wait_ready=false", json=stalled)
+        eventually(lambda: site.http.get("/v1/models/stalls/progress").json()["downloaded_bytes"])
+        site.run("terminate", "stalls")
+        assert len(site.processes()) == 1
+
+        site.http.post("/v1/models?wait_ready=false", json=stalled)
+        assert "tiny is ready" in site.run("launch", "--model", "acme/tiny").stdout
+        processes = site.processes()
+        assert len(processes) >= 4  # the server, a download, a replica and its image decoder
+        server.kill()
+        eventually(lambda: all(map(has_ended, processes)))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_signal_stops_a_foreground_server_cleanly(tmp_path, stop):
+    (deep := tmp_path / ("long" * 25)).mkdir()  # too long for a socket's path
+    with Site(tmp_path, TMPDIR=str(deep)) as site, site.serving() as server:
+        [socket] = {connection.laddr for connection in psutil.Process(server.pid).net_connections("unix")} - {
+            ""
+        }
+        assert "Cannot listen" in site.run("serve", ok=False).stderr
+        server.send_signal(stop)
+        assert server.wait(30) == 0
+    assert "Traceback" not in (tmp_path / "serve.log").read_text()
+    assert not Path(socket).parent.exists()

@@ -1,0 +1,39 @@
+"""The tutorial in docs/plugins.md, followed to the letter."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.local import Oracle, says
+from tests.support.photos import photo, user
+from tests.support.server import Site
+
+TUTORIAL = Path(__file__).resolve().parents[2] / "docs" / "plugins.md"
+
+
+def test_family_in_another_package_launches_on_the_native_engine(tiny, tmp_path):
+    package, installed = tmp_path / "vlplat-vip", tmp_path / "installed"
+    package.mkdir()
+    for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", TUTORIAL.read_text(), re.DOTALL):
+        broken = 'broken = "vlplat_absent:Family"\n' if name == "pyproject.toml" else ""
+        (package / name).write_text(content + broken)
+    install = ["install", "--quiet", "--no-index", "--no-build-isolation", "--target", installed, package]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+
+    with Site(tmp_path / "home", PYTHONPATH=str(installed)) as site:
+        listing = site.run("models")
+        assert "llava-hf/vip-llava-7b-hf" in listing.stdout
+        assert "'broken' failed to load: ModuleNotFoundError" in listing.stderr
+
+        model = json.loads(site.run("launch", "--model", tiny("vipllava"), "--json").stdout)
+        assert (model["family"], model["backend"]) == ("vip-llava", "native")
+        cat = photo("chelsea", (200, 120))
+        reply = site.chat("vipllava", user(cat, "Describe."), max_tokens=12, logprobs=True).json()
+    logprobs = [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
+    assert logprobs == pytest.approx(
+        Oracle(tiny("vipllava")).generate([says(cat, "Describe.")]).logprobs, abs=2e-3
+    )

@@ -1,0 +1,18 @@
+"""Checkpoints in the real formats, through the real server, against answers recorded from transformers."""
+
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.parametrize("case", ["qwen2.5-vl", "qwen3-vl", "llava-1.5", "llava-next"])
+def test_recorded_answers(site, shared, reference, case):
+    site.launch(reference(case), case, backend="native", dtype="float32")
+    try:
+        expected = shared / "reference" / case / "expected.json"
+        command = [sys.executable, shared / "reference" / "check.py", site.url, case, expected]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.stdout.endswith("8 of 8 match\n"), result.stdout + result.stderr
+    finally:
+        site.http.delete(f"/v1/models/{case}")

@@ -1,0 +1,108 @@
+"""A real server, driven through the real command."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+VLPLAT = str(Path(sys.executable).with_name("vlplat"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Site:
+    """A home and a port of their own. No hub can be reached from it, unless `environment` names one."""
+
+    def __init__(self, home, **environment):
+        self.home, self.port = home, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith(("VLPLAT_", "HF_"))
+        }
+        own = {"VLPLAT_HOME": str(home), "VLPLAT_ENDPOINT": self.url, "HF_HOME": str(home / "hf")}
+        self.environment = inherited | own | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"} | environment
+        key = environment.get("VLPLAT_API_KEY")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        processes = self.processes()
+        if processes:
+            with suppress(httpx.TransportError):
+                self.http.delete("/v1/clusters", timeout=20)
+            for process in psutil.wait_procs(processes, timeout=5)[1]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.http.close()
+
+    def run(self, *arguments, ok=True, **options):
+        options = {"env": self.environment, "timeout": 300} | options
+        result = subprocess.run([VLPLAT, *map(str, arguments)], capture_output=True, text=True, **options)
+        assert (result.returncode == 0) == ok, result.stdout + result.stderr
+        assert "Traceback" not in result.stderr
+        return result
+
+    @contextmanager
+    def serving(self, *arguments):
+        """`vlplat serve` in the foreground."""
+        self.home.mkdir(parents=True, exist_ok=True)
+        with (self.home / "serve.log").open("wb") as log:
+            process = subprocess.Popen([VLPLAT, "serve", *arguments], env=self.environment, stderr=log)
+        try:
+            eventually(self.is_up, 60)
+            yield process
+        finally:
+            process.terminate()
+            process.wait(30)
+
+    def is_up(self):
+        try:
+            return self.http.get("/health").is_success
+        except httpx.TransportError:
+            return False
+
+    def processes(self):
+        """The server that listens on our port, then its descendants."""
+        for connection in psutil.net_connections("tcp"):
+            if connection.status == "LISTEN" and connection.laddr.port == self.port and connection.pid:
+                server = psutil.Process(connection.pid)
+                return [server, *server.children(recursive=True)]
+        return []
+
+    def launch(self, folder, name, **options):
+        response = self.http.post("/v1/models", json={"model_name": str(folder), "model_uid": name} | options)
+        assert response.json() == {"model_uid": name}
+
+    def replica(self, name):
+        [replica] = self.http.get(f"/v1/models/{name}/replicas").json()
+        return replica
+
+    def chat(self, model, *messages, **fields):
+        return self.http.post("/v1/chat/completions", json={"model": model, "messages": messages} | fields)
