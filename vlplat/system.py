@@ -1,5 +1,6 @@
 """What differs between operating systems: detaching, process trees, signals and memory limits."""
 
+import ctypes
 import logging
 import os
 import signal
@@ -8,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +21,9 @@ def python_module(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
-def start_detached(command: Sequence[str], log: Path) -> subprocess.Popen[bytes]:
+def start_detached(
+    command: Sequence[str], folder: Path, environment: Mapping[str, str], log: Path
+) -> subprocess.Popen[bytes]:
     """Start a process that outlives this terminal, with its output appended to `log`."""
     log.parent.mkdir(parents=True, exist_ok=True)
     if sys.platform == "win32":
@@ -30,6 +33,8 @@ def start_detached(command: Sequence[str], log: Path) -> subprocess.Popen[bytes]
     with log.open("ab") as output:
         return subprocess.Popen(
             command,
+            cwd=folder,
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -39,7 +44,7 @@ def start_detached(command: Sequence[str], log: Path) -> subprocess.Popen[bytes]
 
 
 def socket_folder() -> tempfile.TemporaryDirectory[str]:
-    """A private folder with a short path: a socket's is limited to about 100 bytes, and TMPDIR can be long."""
+    """A private folder with a short path: a socket's holds about 100 bytes, and TMPDIR can be long."""
     short = "/tmp" if sys.platform != "win32" and os.access("/tmp", os.W_OK) else None
     return tempfile.TemporaryDirectory(prefix="vlplat-", dir=short)
 
@@ -63,6 +68,22 @@ def follow_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def exit_when_a_thread_dies() -> None:
+    """A process whose working thread has died looks healthy and answers nothing; a dead one is replaced."""
+
+    def report_and_exit(failure: threading.ExceptHookArgs) -> None:
+        threading.__excepthook__(failure)
+        os._exit(70)
+
+    threading.excepthook = report_and_exit
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what loading has freed, which can be a large share of the model's size."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def kill_descendants(pid: int) -> None:

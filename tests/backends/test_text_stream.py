@@ -36,7 +36,7 @@ def test_possible_stop_is_held_and_then_released():
 
 def test_tokens_of_a_stop_string_are_not_released():
     deltas = stream([b"Hi", b" ST", b"O", b"P"], ["STOP"])
-    assert [token.data for delta in deltas for token in delta.tokens] == [b"Hi", b" ST"]
+    assert [token.data for delta in deltas for token in delta.tokens] == [b"Hi"]
 
 
 def test_character_cut_off_by_the_end_is_marked():

@@ -65,4 +65,4 @@ def test_interrupt_stops_the_answer_and_not_the_conversation(site):
 
 def test_missing_model_and_missing_image_are_named(site):
     assert "No model is named 'absent'" in site.run("chat", "absent", ok=False, input="").stderr
-    assert "absent.png" in site.run("chat", "tiny", "--image", "absent.png", "Hi", ok=False).stderr
+    assert "~absent.png" in site.run("chat", "tiny", "--image", "~absent.png", "Hi", ok=False).stderr

@@ -43,6 +43,7 @@ def test_launch_chat_and_shutdown(smolvlm, tmp_path):
         [model] = json.loads(site.run("list", "--json").stdout)
         assert (model["id"], model["family"], model["backend"]) == ("smolvlm", "smolvlm", "native")
         processes = site.processes()
+        assert processes[0].cwd() == str(site.home)  # not a folder that the user may delete
         site.run("shutdown")
         assert not site.is_up()
         eventually(lambda: all(map(has_ended, processes)))

@@ -1,11 +1,13 @@
 """`vlplat pull`, against a hub on loopback."""
 
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
-from tests.support.server import Site
+from tests.support.server import VLPLAT, Site
 from tests.support.web import hub
 
 
@@ -55,6 +57,19 @@ def test_stalled_download_says_so_and_leaves_no_partial_file(machine):
     assert "HF_ENDPOINT" in message
     assert list(machine.home.rglob("config.json"))
     assert not list(machine.home.rglob("*.incomplete"))
+
+
+def test_second_download_of_a_model_waits_for_the_first_and_is_not_stalled(machine):
+    machine.environment["VLPLAT_DOWNLOAD_TIMEOUT"] = "5"
+    with FileLock(machine.home / "hf/hub/.locks/vlplat--acme--tiny.lock"):
+        pull = subprocess.Popen(
+            [VLPLAT, "pull", "acme/tiny"], env=machine.environment, stderr=subprocess.PIPE
+        )
+        assert b"waiting for another download" in pull.stderr.readline()
+        with pytest.raises(subprocess.TimeoutExpired):
+            pull.wait(6)
+    pull.communicate(timeout=60)
+    assert pull.returncode == 0
 
 
 def test_offline_mode_is_named(machine):

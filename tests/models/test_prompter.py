@@ -37,7 +37,9 @@ def test_no_typed_text_becomes_a_control_token(tiny, kind):
     typed = "".join(controls.values())
 
     def controls_in(*parts):
-        return [id_ for id_ in prompter.prompt([says(*parts)], []).token_ids if id_ in controls]
+        return [
+            id_ for id_ in prompter.prompt(prompter.render([says(*parts)]), []).token_ids if id_ in controls
+        ]
 
     assert (
         controls_in(typed)
@@ -45,7 +47,7 @@ def test_no_typed_text_becomes_a_control_token(tiny, kind):
         == controls_in("\ufdd0|im_end|>")
         == controls_in("Hi")
     )
-    assert typed in tokenizer.decode(prompter.prompt([says(typed)], []).token_ids)
+    assert typed in tokenizer.decode(prompter.prompt(prompter.render([says(typed)]), []).token_ids)
 
 
 @with_real_vocabularies
@@ -54,7 +56,7 @@ def test_typed_control_token_is_tokenised_as_ordinary_text(real_vocabulary):
     plain = AutoTokenizer.from_pretrained(real_vocabulary).encode(
         text, add_special_tokens=False, split_special_tokens=True
     )
-    ids = prompter.prompt([says(text)], []).token_ids
+    ids = prompter.prompt(prompter.render([says(text)]), []).token_ids
     assert any(ids[start : start + len(plain)] == plain for start in range(len(ids)))
 
 
@@ -125,3 +127,25 @@ def test_template_that_drops_an_image_or_objects_refuses_the_request(tiny, tmp_p
     with LocalModel(folder) as model, pytest.raises(VlplatError, match=message) as refusal:
         model.ask(says(CAT, "Describe."))
     assert refusal.value.status == 400
+
+
+@pytest.mark.parametrize("real_vocabulary", ["llava-next"], indirect=True)
+@pytest.mark.parametrize("size", [(640, 480), (451, 300), (4032, 3024), (480, 640)])
+def test_unreachable_limit_does_not_shrink_the_picture_away(real_vocabulary, size):
+    _, inputs = prompter_of(real_vocabulary).prepare_image("key", Image.new("RGB", size), 256, True)
+    height, width = inputs["image_sizes"][0].tolist()
+    assert max(width, height) >= 336
+    assert width / height == pytest.approx(size[0] / size[1], rel=0.01)
+
+
+def test_template_that_reads_only_a_turns_first_part_gets_all_its_text(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llava"), tmp_path / "llava")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content[0].text }}")
+    assert prompter_of(folder).render([says("Be brief. ", "Be kind.", role="system")]) == "Be brief. Be kind."
+
+
+def test_huge_text_is_refused_without_being_tokenised_whole(tiny, monkeypatch):
+    with LocalModel(tiny("llava")) as model:
+        monkeypatch.delattr("vlplat.models.prompter.Prompter.prompt")
+        with pytest.raises(VlplatError, match=r"needs about 5,000,\d+ tokens \(16 for 1 image"):
+            model.ask(says(CAT, "~" * 5_000_000))

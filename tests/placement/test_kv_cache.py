@@ -19,6 +19,12 @@ def test_pool_is_sixteen_contexts_within_a_share_of_free_memory():
     assert plan(100 * MIB, kv_cache="64MiB").blocks * 16 == 64 * 1024
 
 
+@pytest.mark.parametrize("size", ["lots", "-1GiB", "4 TiBs", "9" * 400])
+def test_what_is_not_a_size_is_refused(size):
+    with pytest.raises(ValueError, match="is not a size"):
+        LaunchOptions(kv_cache=size)
+
+
 def test_default_context_is_shortened_with_a_notice():
     shortened = plan(16 * MIB)
     assert shortened.context == 8192

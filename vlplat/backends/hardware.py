@@ -1,9 +1,13 @@
 """The device that a replica runs on: which, in what dtype, with how much memory and how many threads."""
 
+import logging
+
 import torch
 
 from vlplat import system
 from vlplat.protocol.errors import launch_error
+
+logger = logging.getLogger(__name__)
 
 _COMPUTE_THREADS = torch.get_num_threads()
 
@@ -13,10 +17,18 @@ def choose_device(asked: str) -> torch.device:
     present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     if asked == "auto":
         cards = [torch.device(name) for name in present if name.startswith("cuda")]
-        return max(cards, key=free_memory) if cards else torch.device(present[0])
+        return max(cards, key=_room_on) if cards else torch.device(present[0])
     if asked not in present:
         raise launch_error(f"This machine has no {asked}. Give --devices one of: {', '.join(present)}.")
     return torch.device(asked)
+
+
+def _room_on(card: torch.device) -> int:
+    try:
+        return free_memory(card)
+    except RuntimeError as error:  # full, or held exclusively: another card may do
+        logger.warning("%s cannot be used: %s", card, error)
+        return 0
 
 
 def choose_dtype(asked: str, device: torch.device) -> torch.dtype:

@@ -2,9 +2,8 @@
 
 import asyncio
 import io
-import logging
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.metadata import entry_points
@@ -20,13 +19,11 @@ from vlplat.backends.sampler import with_defaults
 from vlplat.media.budget import image_limit
 from vlplat.media.decoder_pool import DecoderPool
 from vlplat.models.checkpoint import Checkpoint
-from vlplat.models.prompter import Prompt, PromptImage
+from vlplat.models.prompter import SLICE_CHARACTERS, Prompt, PromptImage
 from vlplat.models.registry import load_registry
 from vlplat.protocol.chat import ChatRequest, Event, Events, Failed, Finished, ImagePart, Message
 from vlplat.protocol.errors import VlplatError, launch_error
 from vlplat.protocol.models import Launch, Loaded
-
-logger = logging.getLogger(__name__)
 
 _IMAGE_WORKERS = 2
 _WARM_UP = "warm-up"
@@ -65,7 +62,8 @@ class Runtime:
         """Everything that can refuse a request happens here, before the first event."""
         job = await self._prepare(request)
         if job.answer.max_tokens < 1:
-            raise self._overflow(job.prompt)
+            prompt = job.prompt
+            raise self._overflow(len(prompt.token_ids) - prompt.image_tokens, prompt.images)
         return job
 
     async def warm_up(self) -> None:
@@ -105,7 +103,7 @@ class Runtime:
         for image in request.images:  # in turn, so that a request with many does not hold every thread
             limit = image_limit(image.low_detail, count, budget)
             images.append(await run(self._image_threads, self._images.prepare, image, limit, count == 1))
-        prompt = await run(self._text_threads, self._prompter.prompt, request.messages, images)
+        prompt = await run(self._text_threads, self._prompt, request.messages, images)
         if not prompt.token_ids:
             raise VlplatError("The messages hold no text and no image. Send some.", param="messages")
         request = replace(
@@ -114,12 +112,19 @@ class Runtime:
         room = self.backend.context - len(prompt.token_ids)
         return Job(request.id, prompt, Answer(request, prompt, self._prompter.vocabulary, room))
 
-    def _overflow(self, prompt: Prompt) -> VlplatError:
-        total, count = len(prompt.token_ids), len(prompt.images)
-        text = total - prompt.image_tokens
-        fix = 'Send fewer images or set "detail": "low".' if prompt.image_tokens > text else "Send less text."
+    def _prompt(self, messages: Sequence[Message], images: Sequence[PromptImage]) -> Prompt:
+        text = self._prompter.render(messages)
+        if len(text) > SLICE_CHARACTERS:
+            estimate = self._prompter.estimate_tokens(text)
+            if estimate > 1.1 * self.backend.context:  # closer than that, the exact count decides
+                raise self._overflow(estimate, images, "about ")
+        return self._prompter.prompt(text, images)
+
+    def _overflow(self, text: int, images: Sequence[PromptImage], roughly: str = "") -> VlplatError:
+        pictured, count = sum(image.layout.tokens for image in images), len(images)
+        fix = 'Send fewer images or set "detail": "low".' if pictured > text else "Send less text."
         return VlplatError(
-            f"The prompt needs {total:,} tokens ({prompt.image_tokens:,} for {count} "
+            f"The prompt needs {roughly}{pictured + text:,} tokens ({pictured:,} for {count} "
             f"image{'' if count == 1 else 's'}, {text:,} of text), and {self._launch.name}'s context holds "
             f"{self.backend.context:,}, the answer included. {fix}",
             400,

@@ -10,7 +10,7 @@ from vlplat.protocol.chat import Delta, Token
 class TextStream:
     """Holds back the bytes of an unfinished character, and text that may yet become a stop string.
 
-    A token is released with the first character that it is part of, so logprobs leak no stop string either.
+    A token is released with the last of its text, so that logprobs leak no stop string either.
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
@@ -20,13 +20,14 @@ class TextStream:
         self._started = False
         self._held = ""
         self._released = 0
-        self._tokens: deque[tuple[int, Token]] = deque()  # each with where its text starts in the answer
+        self._tokens: deque[tuple[int, Token]] = deque()  # each with where its text ends in the answer
 
     def add(self, token: Token, data: bytes) -> Delta:
-        self._tokens.append((self._released + len(self._held), token))
         if data and not self._started:  # the space between "Assistant:" and the answer belongs to neither
             data, self._started = data.removeprefix(b" "), True
         self._held += self._decoder.decode(data)
+        unfinished = bool(self._decoder.getstate()[0])
+        self._tokens.append((self._released + len(self._held) + unfinished, token))
         return self._release(final=False)
 
     def finish(self) -> Delta:
@@ -45,7 +46,7 @@ class TextStream:
         text, self._held = self._held[:end], self._held[end:]
         self._released += end
         tokens = []
-        while self._tokens and (self._tokens[0][0] < self._released or (final and not self.stopped)):
+        while self._tokens and (self._tokens[0][0] <= self._released or (final and not self.stopped)):
             tokens.append(self._tokens.popleft()[1])
         return Delta(text, tuple(tokens))
 

@@ -1,6 +1,8 @@
 """Finding the server, and starting one where the endpoint is on this machine."""
 
+import os
 import time
+from pathlib import Path
 
 from vlplat import system
 from vlplat.cli.terminal import say
@@ -9,6 +11,7 @@ from vlplat.protocol import settings
 from vlplat.protocol.errors import UnreachableError, VlplatError
 
 _START_SECONDS = 120.0
+_PATHS = ("VLPLAT_HOME", "HF_HOME", "HF_HUB_CACHE")
 
 
 def is_running(client: Client) -> bool:
@@ -36,8 +39,12 @@ def start(client: Client) -> None:
     command = system.python_module(
         "vlplat", "serve", "--host", url.hostname or "", "--port", str(url.port or 80)
     )
+    # It runs in its home, because torch cannot be imported from a working folder that has been deleted.
+    paths = {
+        name: str(Path(os.environ[name]).expanduser().absolute()) for name in _PATHS if os.environ.get(name)
+    }
     try:
-        process = system.start_detached(command, log)
+        process = system.start_detached(command, settings.home(), os.environ | paths, log)
     except OSError as error:
         raise VlplatError(f"Cannot start a server: {error}. Set VLPLAT_HOME to a writable folder.") from error
     say(f"Starting a server at {client.endpoint}. It runs until `vlplat shutdown`, and logs to {log}.")

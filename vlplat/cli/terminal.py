@@ -51,8 +51,10 @@ def progress_display(name: str) -> Iterator[Callable[[Progress], None]]:
 
         def show(state: Progress) -> None:
             nonlocal last_line
-            text, share, tenth = f"{name}: {state.stage}", state.progress, 0
-            if state.stage == "downloading":
+            text, share, tenth = f"{name}: {state.stage}", state.progress, -1
+            if state.stage == "downloading" and not state.total_bytes:
+                text = f"{name}: waiting for another download of it"
+            elif state.stage == "downloading":
                 share = state.downloaded_bytes / max(state.total_bytes, 1)
                 text += f" {format_size(state.downloaded_bytes)} of {format_size(state.total_bytes)}"
                 tenth = int(share * 10)

@@ -56,10 +56,13 @@ def model_path(name: str, suffix: str = "") -> str:
 
 def model_ref(model: str | os.PathLike[str]) -> str:
     """The server has another working folder, so a checkpoint's path is made absolute."""
-    ref = os.fspath(model)
-    path = Path(os.path.expanduser(ref))  # noqa: PTH111 (Path's own raises for an unknown user)
+    ref, path = os.fspath(model), _path(model)
     is_path = not isinstance(model, str) or ref.startswith((".", "~")) or os.path.isfile(path / "config.json")  # noqa: PTH113
     return os.path.abspath(path) if is_path else ref  # noqa: PTH100 (a link keeps its own name)
+
+
+def _path(name: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for a name like ~draft.png)
 
 
 def image_part(image: ImageSource, detail: str | None = None) -> Json:
@@ -75,7 +78,7 @@ def _file_bytes(image: ImageSource) -> bytes:
         return image
     if isinstance(image, str | os.PathLike):
         try:
-            return Path(image).expanduser().read_bytes()
+            return _path(image).read_bytes()
         except OSError as error:
             message = f"Cannot read the image {str(image)[:200]}: {error.strerror}. Check the path."
             raise VlplatError(message, code="invalid_image") from error

@@ -35,6 +35,7 @@ class ReplicaActor(xo.StatelessActor):  # type: ignore[misc]
         self._outbox = Outbox()
         system.redirect_output(settings.model_log(launch.name))
         system.start_logging()
+        system.exit_when_a_thread_dies()
         faulthandler.enable()  # a crash in native code leaves the Python stacks in the log
 
     async def load(self, folder: Path) -> VlplatError | None:

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
     Tensors = Mapping[str, torch.Tensor]
 
-_SHRINK_ATTEMPTS = 8
-
 
 class Family:
     """Checkpoints that share a way of turning messages and images into model inputs.
@@ -73,15 +71,18 @@ class Family:
         """
         best = prompter.preprocess(picture)
         tokens, scale = prompter.count_image_tokens(best), 1.0
-        for _ in range(_SHRINK_ATTEMPTS):
-            if tokens <= limit:
-                break
-            scale *= min(0.8, math.sqrt(limit / tokens))
+        least = self.smallest_side(prompter) / max(picture.size)
+        while tokens > limit and scale > least:
+            scale = max(least, scale * min(0.8, math.sqrt(limit / tokens)))
             size = (max(4, round(picture.width * scale)), max(4, round(picture.height * scale)))
             smaller = prompter.preprocess(picture.resize(size))
             if (count := prompter.count_image_tokens(smaller)) < tokens:
                 best, tokens = smaller, count
         return best
+
+    def smallest_side(self, prompter: Prompter) -> int:
+        """`fit_image` keeps the longer side at least this long: below it, a few tokens cost the picture."""
+        return 224
 
     def image_grid(self, prompter: Prompter, inputs: Tensors) -> tuple[int, int] | None:
         """The rows and columns of an image's tokens, where the decoder's positions are two-dimensional."""

@@ -6,11 +6,14 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import psutil
+from filelock import FileLock, Timeout
 from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_load_from_cache
 from huggingface_hub.hf_api import RepoFile
 
@@ -44,6 +47,21 @@ def cached_folder(hub_id: str) -> Path | None:
 def _report(**fields: object) -> None:
     with _report_lock:
         print(json.dumps(fields), flush=True)
+
+
+@contextmanager
+def _turn_to_download(hub_id: str) -> Iterator[None]:
+    """Behind another download of the model, the hub's client would wait in silence and look stalled."""
+    lock = FileLock(Path(constants.HF_HUB_CACHE, ".locks", f"vlplat--{hub_id.replace('/', '--')}.lock"))
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            _report(done=0, total=0)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _download(hub_id: str) -> str:
@@ -127,7 +145,8 @@ def _main(hub_id: str) -> None:
     # Progress comes once a chunk; at the client's 10 MiB, a slow line would look stalled.
     constants.DOWNLOAD_CHUNK_SIZE = 2**18
     try:
-        _report(folder=_download(hub_id))
+        with _turn_to_download(hub_id):
+            _report(folder=_download(hub_id))
     except Exception as error:  # noqa: BLE001 (the parent raises it)
         _report(error=_explain(hub_id, error))
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 Tensors = Mapping[str, torch.Tensor]
 
+SLICE_CHARACTERS = 200_000
+_COUNTED_CHARACTERS = 20 * SLICE_CHARACTERS  # the rest is taken to be like them
 _TEXT_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
 
 
@@ -103,8 +105,20 @@ class Prompter:
         grid = self.family.image_grid(self, inputs)
         return ImageLayout(f"{key} {variant}", token_ids, self.count_image_tokens(inputs), grid), pixels
 
-    def prompt(self, messages: Sequence[Message], images: Sequence[PromptImage]) -> Prompt:
-        text = self._render(messages)
+    def render(self, messages: Sequence[Message]) -> str:
+        conversation = [{"role": message.role, "content": self._content(message)} for message in messages]
+        try:
+            text: str = self.processor.apply_chat_template(
+                conversation, chat_template=self._chosen_template, add_generation_prompt=True, tokenize=False
+            )
+        except TemplateError as error:
+            raise VlplatError(
+                f"The model's chat template refuses these messages: {error}", param="messages"
+            ) from error
+        return text
+
+    def prompt(self, text: str, images: Sequence[PromptImage]) -> Prompt:
+        """`text` comes from `render`."""
         # Of the tokenizer's methods, the batch ones release the GIL.
         bare = self._tokenizer.encode_batch_fast([text], add_special_tokens=self._wants_bos(text))[0].ids
         marker = self._tokenizer.token_to_id(self._image_token)
@@ -119,6 +133,15 @@ class Prompter:
             else:
                 token_ids.append(token)
         return Prompt(text, token_ids, images, starts, self._placeholder_id)
+
+    def estimate_tokens(self, text: str) -> int:
+        """For text so long that tokenising it whole, at some 300 bytes a character, could end the process."""
+        counted = min(len(text), _COUNTED_CHARACTERS)
+        slices = (text[start : start + SLICE_CHARACTERS] for start in range(0, counted, SLICE_CHARACTERS))
+        tokens = sum(
+            len(self._tokenizer.encode_batch_fast([part], add_special_tokens=False)[0]) for part in slices
+        )
+        return tokens * len(text) // counted
 
     def model_inputs(self, prompt: Prompt) -> Tensors:
         """What transformers' `generate` takes for this prompt."""
@@ -146,26 +169,15 @@ class Prompter:
         bos = self.processor.tokenizer.bos_token
         return not (bos and text.startswith(bos))
 
-    def _render(self, messages: Sequence[Message]) -> str:
-        conversation = [{"role": message.role, "content": self._content(message)} for message in messages]
-        try:
-            text: str = self.processor.apply_chat_template(
-                conversation, chat_template=self._chosen_template, add_generation_prompt=True, tokenize=False
-            )
-        except TemplateError as error:
-            raise VlplatError(
-                f"The model's chat template refuses these messages: {error}", param="messages"
-            ) from error
-        return text
-
     @property
     def _chosen_template(self) -> str:
         return str(self._template["default"] if isinstance(self._template, dict) else self._template)
 
     def _content(self, message: Message) -> list[dict[str, str]]:
-        parts = [
-            self._guard.disarm(part) if isinstance(part, str) else None for part in message.parts or [""]
-        ]
+        given = message.parts or ("",)
+        if message.role != "user" and all(isinstance(part, str) for part in given):
+            given = ("".join(map(str, given)),)  # some templates read only the first part of such a turn
+        parts = [self._guard.disarm(part) if isinstance(part, str) else None for part in given]
         images = parts.count(None)
         if self.family.template_moves_images and images > 1 and any(parts[:images]):
             # Moved to the front, several images would lose the words that tell them apart.

@@ -28,7 +28,7 @@ class WholePrompter(Prompter):
         self._lock = threading.Lock()  # some processors change their tokenizer's settings as they run
 
     def preprocess(self, *pictures: Image.Image, **options: Any) -> Tensors:
-        text = self._render([Message("user", (_ANY_IMAGE, "."))])
+        text = self.render([Message("user", (_ANY_IMAGE, "."))])
         with self._lock:
             input_ids = self._process(text, pictures, self._wants_bos(text))["input_ids"]
             added = input_ids.shape[1] - len(self._tokenizer.encode(text).ids)
@@ -45,8 +45,7 @@ class WholePrompter(Prompter):
         inputs = self.family.fit_image(self, picture, limit, alone)
         return ImageLayout(f"{key} {inputs['picture'].shape}", (), int(inputs["tokens"]), None), inputs
 
-    def prompt(self, messages: Sequence[Message], images: Sequence[PromptImage]) -> Prompt:
-        text = self._render(messages)
+    def prompt(self, text: str, images: Sequence[PromptImage]) -> Prompt:
         try:
             token_ids = self.model_inputs(Prompt(text, [], images))["input_ids"][0].tolist()
         except ValueError as error:  # how processors refuse, say, a prompt with no image

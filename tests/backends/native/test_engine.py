@@ -1,5 +1,8 @@
 """The loop, stepped by hand, on a tiny model."""
 
+import threading
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -50,6 +53,20 @@ def test_stream_moves_between_the_blocks_of_anothers_image(model):
     while model.engine.stats()["images_encoded"] == 0:
         model.engine.step()
     assert model.engine.stats()["steps"] > 3
+
+
+def test_stream_moves_while_anothers_pixels_are_made_again(model):
+    released = threading.Event()
+    job = model.prepare(request(says(CAT, "Describe.")))
+    [image] = job.prompt.images
+    slow = replace(image, load_inputs=lambda: released.wait(60) and image.load_inputs())
+    model.engine.add(replace(job, prompt=replace(job.prompt, images=[slow])))
+    add(model, "Tell me a story.", max_tokens=100)
+    for _ in range(5):
+        model.engine.step()
+    assert (model.engine.stats()["steps"], model.engine.stats()["images_encoded"]) == (5, 0)
+    released.set()
+    assert isinstance(finish(model, job)[0].end, Finished)
 
 
 def test_requests_that_arrive_together_encode_their_image_once(model):

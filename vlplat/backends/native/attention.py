@@ -35,15 +35,12 @@ class _Group:
             # The heads that share a key stand in the place of query positions, so the key is read once.
             queries = queries.view(self.sequences, both // 2, -1, head_dim)
             return scaled_dot_product_attention(queries, keys, values, self.mask).flatten(1)
-        output = scaled_dot_product_attention(
-            queries.transpose(0, 1)[None],
-            keys,
-            values,
-            self.mask,
-            is_causal=self.mask is None,
-            enable_gqa=True,
-        )
-        return output[0].transpose(0, 1).flatten(1)
+        # Each key head is a batch entry, repeated without a copy. `enable_gqa` with a mask can send CUDA to a
+        # kernel that holds every score in memory.
+        queries = queries.view(self.tokens, both // 2, -1, head_dim).permute(1, 2, 0, 3)
+        keys, values = (part.transpose(0, 1).expand(-1, queries.shape[1], -1, -1) for part in (keys, values))
+        output = scaled_dot_product_attention(queries, keys, values, self.mask, is_causal=self.mask is None)
+        return output.permute(2, 0, 1, 3).flatten(1)
 
 
 class PagedAttention:

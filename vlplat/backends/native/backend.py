@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from vlplat import system
 from vlplat.backends import hardware
 from vlplat.backends.base import Backend, Job, Setup
 from vlplat.backends.native.blocks import BLOCK_SIZE, BlockPool
@@ -35,6 +36,7 @@ class NativeBackend(Backend):
         kernels = Kernels(setup.device, setup.dtype)
         decoder = Decoder(model, kernels)
         kernels.tune_encoder(model.vision)
+        system.release_freed_memory()
 
         free, on_host = hardware.free_memory(setup.device), setup.device.type != "cuda"
         feature_bytes = min(ENCODER_CACHE_BYTES, free // 16)

@@ -1,15 +1,19 @@
 """The vision encoder, run in slices, and the cache of its outputs."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
 from cachetools import LRUCache
 from greenlet import getcurrent, greenlet
 
+from vlplat.backends import hardware
 from vlplat.models.native_model import NativeModel
 from vlplat.models.pretrained import blocks_of, to_device
-from vlplat.models.prompter import PromptImage
+from vlplat.models.prompter import PromptImage, Tensors
+
+_PIXEL_WAIT_SECONDS = 0.01
 
 
 class Encoder:
@@ -25,6 +29,7 @@ class Encoder:
         self._encode_image = model.encode_image
         self._device, self._dtype = model.embedding.device, model.embedding.dtype
         self._cache: LRUCache[str, torch.Tensor] = LRUCache(cache_bytes, lambda features: features.nbytes)
+        self._loader = ThreadPoolExecutor(1, "pixels", hardware.use_one_core)
         self._pass: greenlet | None = None
         self._should_pause: Callable[[], bool] = bool
         for block in blocks_of(model.vision):
@@ -37,7 +42,7 @@ class Encoder:
         self.current, self._pass = image, greenlet(lambda: self._encode(image))
 
     def advance(self, should_pause: Callable[[], bool]) -> torch.Tensor | None:
-        """Run at least one block. Returns the features once the image is done."""
+        """Run until `should_pause`. Returns the features once the image is done."""
         assert self._pass is not None
         self._should_pause = should_pause
         try:
@@ -53,7 +58,7 @@ class Encoder:
         self.current = self._pass = None
 
     def _encode(self, image: PromptImage) -> torch.Tensor:
-        features = self._encode_image(to_device(image.load_inputs(), self._device, self._dtype))
+        features = self._encode_image(to_device(self._pixels(image), self._device, self._dtype))
         if len(features) != image.layout.tokens:
             raise ValueError(
                 f"the vision encoder gave {len(features)} features for {image.layout.tokens} image tokens; "
@@ -63,6 +68,14 @@ class Encoder:
         if features.nbytes <= self._cache.maxsize:
             self._cache[image.layout.key] = features
         return features
+
+    def _pixels(self, image: PromptImage) -> Tensors:
+        """They may have to be decoded again, and running streams must not wait for that."""
+        loading, engine = self._loader.submit(image.load_inputs), getcurrent().parent
+        assert engine is not None
+        while not wait([loading], _PIXEL_WAIT_SECONDS).done:
+            engine.switch(None)
+        return loading.result()
 
     def _maybe_pause(self, *_: Any) -> None:
         current = getcurrent()

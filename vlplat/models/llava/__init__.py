@@ -39,6 +39,9 @@ class Llava(Family):
         first = {name: pair[name][:1] for name in ("pixel_values", "image_sizes", _IMAGES_IN_SAMPLE)}
         return first | {"input_ids": pair["input_ids"].chunk(2, dim=1)[0]}
 
+    def smallest_side(self, prompter: Prompter) -> int:
+        return int(prompter.config.vision_config.image_size)
+
     def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
         # The outer model's method would drop the number of images in the sample.
         return super().encode_image(model.model, inputs)
