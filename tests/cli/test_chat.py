@@ -1,6 +1,7 @@
 import os
 import pty
 import select
+import signal
 import subprocess
 
 import pytest
@@ -38,9 +39,12 @@ def test_conversation_keeps_history_resets_and_survives_a_bad_image(site, cat_fi
 
 def test_interrupt_stops_the_answer_and_not_the_conversation(site):
     ours, theirs = pty.openpty()
+    # A test run that was started in the background ignores SIGINT, and the child would inherit that.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     chat = subprocess.Popen(
         [VLPLAT, "chat", "tiny"], env=site.environment, stdin=theirs, stdout=theirs, stderr=theirs
     )
+    signal.signal(signal.SIGINT, inherited)
     screen = bytearray()
 
     def shows(text, times=1):
@@ -52,7 +56,7 @@ def test_interrupt_stops_the_answer_and_not_the_conversation(site):
         eventually(lambda: shows(b">>> "))
         os.write(ours, b"Go on.\n")
         eventually(lambda: site.replica("tiny")["stats"]["requests"])
-        chat.send_signal(2)
+        chat.send_signal(signal.SIGINT)
         eventually(lambda: shows(b"Stopped.") and shows(b">>> ", 2))
         eventually(lambda: site.replica("tiny")["stats"]["requests"] == 0)
         os.write(ours, b"/exit\n")
