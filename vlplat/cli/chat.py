@@ -6,7 +6,7 @@ from typing import Any
 
 from vlplat.cli.terminal import printable, say
 from vlplat.client.client import Client
-from vlplat.client.wire import Json, image_part, model_path
+from vlplat.client.wire import Json, image_part
 from vlplat.protocol.errors import VlplatError
 
 _HELP = "/image FILE adds an image to your next message. /reset starts over, /exit leaves, Ctrl-C interrupts."
@@ -28,7 +28,7 @@ class Conversation:
         self.images.append(image_part(image, self._detail))
 
     def ask(self, question: str) -> None:
-        """Print the answer as it comes. A turn that fails leaves the history as it was."""
+        """Print the answer as it comes. A turn that gets no text leaves the history as it was."""
         turn = {"role": "user", "content": [*self.images, {"type": "text", "text": question}]}
         answer = ""
         try:
@@ -59,9 +59,7 @@ def chat(
         if prompt is not None:
             conversation.ask(prompt)
         else:
-            client._call(
-                "GET", model_path(model)
-            )  # say now, not after the first message, that it is not there
+            client._describe(model)  # say now, not after the first message, that it is not there
             _converse(conversation)
 
 
@@ -86,9 +84,8 @@ def _converse(conversation: Conversation) -> None:
         except VlplatError as error:
             say(f"Error: {error}")
             failed = True
-            if (
-                error.status == 400 and error.param and conversation.images
-            ):  # or every later turn would fail too
+            # Kept, a refused image would fail every later turn too.
+            if error.status == 400 and error.param and conversation.images:
                 conversation.images = []
                 say("That message's images were dropped.")
     if failed and not on_terminal:

@@ -55,7 +55,7 @@ def progress_display(name: str) -> Iterator[Callable[[Progress], None]]:
             if state.stage == "downloading" and not state.total_bytes:
                 text = f"{name}: waiting for another download of it"
             elif state.stage == "downloading":
-                share = state.downloaded_bytes / max(state.total_bytes, 1)
+                share = state.downloaded_bytes / state.total_bytes
                 text += f" {format_size(state.downloaded_bytes)} of {format_size(state.total_bytes)}"
                 tenth = int(share * 10)
             bar.update(task, description=text, completed=min(share, 0.999))  # a finished bar stops its clock

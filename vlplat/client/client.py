@@ -98,8 +98,11 @@ class Client:
                 raise launch_error(progress.error)
             on_progress(progress)
             if progress.stage == "ready":
-                return ModelInfo.model_validate(self._call("GET", wire.model_path(name)).json())
+                return self._describe(name)
             time.sleep(_POLL_SECONDS)
+
+    def _describe(self, name: str) -> ModelInfo:
+        return ModelInfo.model_validate(self._call("GET", wire.model_path(name)).json())
 
     def _call(self, method: str, path: str, body: wire.Json | None = None, **options: Any) -> httpx.Response:
         with self._request(method, path, body, **options) as response:

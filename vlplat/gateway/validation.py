@@ -21,9 +21,8 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     ignored: ClassVar[frozenset[str]] = frozenset()  # fields that cannot change the result
-    neutral: ClassVar[
-        dict[str, tuple[object, ...]]
-    ] = {}  # unsupported fields, and values that ask for nothing
+    # Unsupported fields, each with the values that ask for nothing.
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
