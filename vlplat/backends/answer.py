@@ -6,7 +6,7 @@ import torch
 from vlplat.backends.sampler import Sampler
 from vlplat.backends.text_stream import TextStream
 from vlplat.models.prompter import Prompt
-from vlplat.models.vocabulary import Vocabulary
+from vlplat.models.text.vocabulary import Vocabulary
 from vlplat.protocol.chat import ChatRequest, Event, Finished, FinishReason, Token
 from vlplat.protocol.errors import VlplatError
 
@@ -24,6 +24,19 @@ class Answer:
         self._sampler = Sampler(request.sampling, prompt.token_ids)
         self._stream = TextStream(request.stop)
         self._count = 0
+        self._prompt_tokens = len(prompt.token_ids)
+
+    def recount_prompt(self, tokens: int, context: int) -> None:
+        """For a backend that writes its own prompt."""
+        self._prompt_tokens, self.max_tokens = tokens, min(self.max_tokens, context - tokens)
+        if self.max_tokens < 1:
+            raise VlplatError(
+                f"The prompt needs {tokens:,} tokens, and the context holds {context:,}, the answer "
+                "included. Send less text or fewer images.",
+                400,
+                "context_length_exceeded",
+                "messages",
+            )
 
     def step(self, logits: torch.Tensor) -> tuple[int, list[Event]]:
         """Choose the next token from one row of float32 logits on the CPU."""
@@ -45,14 +58,16 @@ class Answer:
             data = b"" if self._vocabulary.is_hidden(token_id) else self._vocabulary.token_bytes(token_id)
             deltas.append(self._stream.add(self._describe(token_id, logits), data))
             reason = "stop" if self._stream.stopped else "length" if self._count >= self.max_tokens else None
-        if reason:
-            deltas.append(self._stream.finish())
         events: list[Event] = [delta for delta in deltas if delta.text or delta.tokens]
-        if reason:
-            self.finished = True
-            prompt_tokens, image_tokens = len(self._prompt.token_ids), self._prompt.image_tokens
-            events.append(Finished(reason, prompt_tokens, image_tokens, self.cached_tokens, self._count))
-        return token_id, events
+        return token_id, events + (self.finish(reason) if reason else [])
+
+    def finish(self, reason: FinishReason) -> list[Event]:
+        self.finished = True
+        rest = self._stream.finish()
+        end = Finished(
+            reason, self._prompt_tokens, self._prompt.image_tokens, self.cached_tokens, self._count
+        )
+        return [rest, end] if rest.text or rest.tokens else [end]
 
     def _describe(self, token_id: int, logits: torch.Tensor) -> Token:
         if self._top_logprobs is None:

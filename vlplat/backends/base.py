@@ -1,7 +1,7 @@
 """What every backend is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,16 +10,26 @@ from vlplat.backends.answer import Answer
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.family import Family
 from vlplat.models.prompter import Prompt, Prompter
-from vlplat.protocol.chat import Events
+from vlplat.models.weights.files import WeightFiles
+from vlplat.models.weights.quantization import Scheme
+from vlplat.protocol.chat import ChatRequest, Events, Message
 from vlplat.protocol.models import LaunchOptions
 
 
 @dataclass(frozen=True)
-class Setup:
+class Subject:
+    """What is known before anything is loaded."""
+
     checkpoint: Checkpoint
     family: Family
-    prompter: Prompter
     options: LaunchOptions
+    scheme: Scheme | None
+
+
+@dataclass(frozen=True)
+class Setup(Subject):
+    files: WeightFiles
+    prompter: Prompter
     device: torch.device
     dtype: torch.dtype
     emit: Callable[[Events], None]  # called from the backend's own thread
@@ -30,6 +40,7 @@ class Job:
     id: str
     prompt: Prompt
     answer: Answer
+    messages: Sequence[Message]  # for a backend that writes its own prompt
 
 
 class Backend(ABC):
@@ -38,14 +49,18 @@ class Backend(ABC):
     context: int
     kernels: str
     notices: list[str]
+    runs_bundled_code = False
 
     @abstractmethod
     def __init__(self, setup: Setup) -> None: ...
 
     @classmethod
-    def refusal(cls, setup: Setup) -> str | None:
+    def refusal(cls, subject: Subject) -> str | None:
         """Why this backend cannot run the checkpoint, or None if it can."""
         return None
+
+    def check(self, request: ChatRequest) -> None:  # noqa: B027 (most take everything)
+        """Refuse by name what this backend cannot do."""
 
     @abstractmethod
     def submit(self, job: Job) -> None:

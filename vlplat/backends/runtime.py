@@ -6,14 +6,14 @@ import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from importlib.metadata import entry_points
 from pathlib import Path
 
 from PIL import Image
 
 from vlplat.backends import hardware
 from vlplat.backends.answer import Answer
-from vlplat.backends.base import Backend, Job, Setup
+from vlplat.backends.base import Job, Setup, Subject
+from vlplat.backends.choice import choose_backend
 from vlplat.backends.image_store import ImageStore
 from vlplat.backends.sampler import with_defaults
 from vlplat.media.budget import image_limit
@@ -21,8 +21,10 @@ from vlplat.media.decoder_pool import DecoderPool
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.prompter import SLICE_CHARACTERS, Prompt, PromptImage
 from vlplat.models.registry import load_registry
+from vlplat.models.weights.files import WeightFiles
+from vlplat.models.weights.quantization import detect_scheme
 from vlplat.protocol.chat import ChatRequest, Event, Events, Failed, Finished, ImagePart, Message
-from vlplat.protocol.errors import VlplatError, launch_error
+from vlplat.protocol.errors import VlplatError, launch_error, remote_code_forbidden
 from vlplat.protocol.models import Launch, Loaded
 
 _IMAGE_WORKERS = 2
@@ -30,7 +32,9 @@ _WARM_UP = "warm-up"
 
 
 class Runtime:
-    def __init__(self, launch: Launch, folder: Path, emit: Callable[[Events], None]) -> None:
+    def __init__(
+        self, launch: Launch, folder: Path, emit: Callable[[Events], None], allow_remote_code: bool = False
+    ) -> None:
         self._launch, self._emit = launch, emit
         self._warm_up_events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._checkpoint = Checkpoint(folder)
@@ -38,10 +42,25 @@ class Runtime:
         family = registry.family_of(self._checkpoint.config)
         device = hardware.choose_device(options.devices)
         dtype = hardware.choose_dtype(options.dtype, device)
-        self._prompter = family.prompter(self._checkpoint)
-        setup = Setup(self._checkpoint, family, self._prompter, options, device, dtype, self._route)
-        backend_name, backend_class, notices = _choose_backend(setup)
-        self.backend = backend_class(setup)
+        files = WeightFiles(self._checkpoint)
+        subject = Subject(self._checkpoint, family, options, detect_scheme(self._checkpoint, files.shapes))
+        backend_name, backend_class, notices = choose_backend(subject)
+        template = options.chat_template
+        if backend_class.runs_bundled_code and (code := family.bundled_code(self._checkpoint)):
+            if not allow_remote_code:
+                raise remote_code_forbidden()
+            template = code.template
+        self._prompter = family.prompter(self._checkpoint, template)
+        self.backend = backend_class(
+            Setup(
+                **vars(subject),
+                files=files,
+                prompter=self._prompter,
+                device=device,
+                dtype=dtype,
+                emit=self._route,
+            )
+        )
 
         self._decoders = DecoderPool(_IMAGE_WORKERS)
         self._images = ImageStore(self._prompter, self._decoders)
@@ -60,6 +79,7 @@ class Runtime:
 
     async def prepare(self, request: ChatRequest) -> Job:
         """Everything that can refuse a request happens here, before the first event."""
+        self.backend.check(request)
         job = await self._prepare(request)
         if job.answer.max_tokens < 1:
             prompt = job.prompt
@@ -110,7 +130,8 @@ class Runtime:
             request, sampling=with_defaults(request.sampling, self._checkpoint.generation_config)
         )
         room = self.backend.context - len(prompt.token_ids)
-        return Job(request.id, prompt, Answer(request, prompt, self._prompter.vocabulary, room))
+        answer = Answer(request, prompt, self._prompter.vocabulary, room)
+        return Job(request.id, prompt, answer, request.messages)
 
     def _prompt(self, messages: Sequence[Message], images: Sequence[PromptImage]) -> Prompt:
         text = self._prompter.render(messages)
@@ -131,19 +152,3 @@ class Runtime:
             "context_length_exceeded",
             "messages",
         )
-
-
-def _choose_backend(setup: Setup) -> tuple[str, type[Backend], list[str]]:
-    points = {point.name: point for point in entry_points(group="vlplat.backends")}
-    asked = setup.options.backend
-    notices: list[str] = []
-    if asked != "auto" and asked not in points:
-        raise launch_error(
-            f"There is no backend {asked!r}. Give --backend one of: auto, {', '.join(points)}."
-        )
-    for name in ("native", "transformers") if asked == "auto" else (asked,):
-        backend: type[Backend] = points[name].load()
-        if (reason := backend.refusal(setup)) is None:
-            return name, backend, [f"{notice} It runs on {name}." for notice in notices]
-        notices.append(f"The {name} backend cannot run this checkpoint: {reason}.")
-    raise launch_error(f"{' '.join(notices)} Try --backend auto.")

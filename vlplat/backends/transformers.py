@@ -1,38 +1,49 @@
 """transformers' own `generate`, one request at a time. It is the oracle for the native engine."""
 
-import logging
-import queue
-import threading
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-from vlplat.backends import hardware
-from vlplat.backends.base import Backend, Job, Setup
-from vlplat.models.pretrained import blocks_of, load_config, load_model, model_context, to_device
+from vlplat.backends.base import Job, Subject
+from vlplat.backends.serial import SerialBackend
+from vlplat.models.pretrained import blocks_of, is_known, load_config, load_model, to_device
+from vlplat.models.processor_prompter import ProcessorPrompter
 from vlplat.placement.kv_cache import choose_context
-from vlplat.protocol.chat import Failed
-from vlplat.protocol.errors import as_error, launch_error
-
-logger = logging.getLogger(__name__)
+from vlplat.protocol.errors import launch_error
 
 
-class _AbortedError(Exception):
-    pass
+class TransformersBackend(SerialBackend):
+    @classmethod
+    def refusal(cls, subject: Subject) -> str | None:
+        if not subject.family.has_processor and not is_known(subject.checkpoint):
+            return "it is not in transformers format"
+        config = load_config(subject.checkpoint)
+        stated = any(
+            getattr(part, "quantization_config", None) for part in (config, config.get_text_config())
+        )
+        # Faced with a scheme that it does not know, transformers reads the weights as ordinary ones.
+        known = {*AUTO_QUANTIZATION_CONFIG_MAPPING, "bitsandbytes"}
+        if subject.scheme and not (stated and subject.scheme.method in known):
+            return f"it does not read these {subject.scheme} weights"
+        return None
 
-
-class TransformersBackend(Backend):
-    kernels = "torch"
-
-    def __init__(self, setup: Setup) -> None:
-        if setup.options.kv_cache is not None:
-            raise launch_error("The transformers backend has no KV pool to size. Leave out --kv-cache.")
-        self._setup = setup
+    def _load(self) -> None:
+        setup = self._setup
+        assert isinstance(setup.prompter, ProcessorPrompter)  # `refusal` saw to that
+        self._prompter = setup.prompter
+        self.context = choose_context(setup.prompter.context, setup.options.context)
         config = load_config(setup.checkpoint)
-        self.context = choose_context(model_context(config), setup.options.context)
-        self.notices = []
-        self._model = load_model(setup.checkpoint, config, setup.device, setup.dtype)
+        try:
+            self._model = load_model(setup.checkpoint.folder, config, setup.device, setup.dtype)
+        except (ImportError, RuntimeError, ValueError, LookupError, TypeError) as error:
+            if setup.scheme is None:
+                raise
+            raise launch_error(
+                f"transformers cannot load these {setup.scheme} weights here: {error} The native backend "
+                "reads 4-bit AWQ and GPTQ, for the architectures that it runs."
+            ) from error
         # `Answer` samples and stops, so `generate` must hand over raw logits and do neither.
         own = self._model.generation_config
         kept = ("bos_token_id", "decoder_start_token_id", "pad_token_id")
@@ -40,64 +51,21 @@ class TransformersBackend(Backend):
         for block in blocks_of(self._model):
             block.register_forward_pre_hook(self._stop_if_aborted)
 
-        self._jobs: dict[str, Job] = {}  # queued or running; an abort takes its job out
-        self._order: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._running = ""
-        self._thread = threading.Thread(target=self._serve, name="generate", daemon=True)
-        self._thread.start()
-
-    def submit(self, job: Job) -> None:
-        self._jobs[job.id] = job
-        self._order.put(job.id)
-
-    def abort(self, job_id: str) -> None:
-        self._jobs.pop(job_id, None)
-
-    def stats(self) -> dict[str, int]:
-        return {"requests": len({*list(self._jobs), self._running} - {""})}
-
-    def close(self) -> None:
-        self._jobs.clear()
-        self._order.put(None)
-        self._thread.join()
-
-    def _serve(self) -> None:
-        hardware.use_all_cores()
-        while (job_id := self._order.get()) is not None:
-            self._running = job_id
-            try:
-                if job := self._jobs.get(job_id):
-                    self._generate(job)
-            except _AbortedError:
-                logger.debug("%s was aborted", job_id)
-            except Exception as error:
-                logger.exception("%s failed", job_id)
-                self._setup.emit([(job_id, Failed(as_error(error, "Generating")))])
-            self._jobs.pop(job_id, None)
-            self._running, job = "", None
-
     @torch.inference_mode()
     def _generate(self, job: Job) -> None:
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            token, events = job.answer.step(logits[0].float().cpu())
-            self._setup.emit([(job.id, event) for event in events])
             forced = torch.full_like(logits, -torch.inf)
-            forced[0, token] = 0
+            forced[0, self._next_token(job, logits[0].float().cpu())] = 0
             return forced
 
         def finished(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             return torch.tensor([job.answer.finished], device=ids.device)
 
-        inputs = self._setup.prompter.model_inputs(job.prompt)
         self._model.generate(
-            **to_device(inputs, self._setup.device, self._setup.dtype),
+            **to_device(self._prompter.model_inputs(job.prompt), self._setup.device, self._setup.dtype),
             max_new_tokens=job.answer.max_tokens,
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([finished]),
         )
         if not job.answer.finished:
             raise RuntimeError("generate returned before the answer was complete")
-
-    def _stop_if_aborted(self, *_: Any) -> None:
-        if self._running not in self._jobs:
-            raise _AbortedError

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -27,7 +28,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def launch(
     model: Annotated[str, typer.Option("--model", "-m", metavar="REF", help=_REF_HELP)],
     name: Annotated[str | None, typer.Option(help="The name to serve it under.")] = None,
-    backend: Annotated[str, typer.Option(help="auto, native or transformers.")] = "auto",
+    backend: Annotated[str, typer.Option(help="auto, native, transformers or remote-code.")] = "auto",
     dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     devices: Annotated[str, typer.Option(help="auto, cpu, mps or cuda:N.")] = "auto",
     context: Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer.")] = None,
@@ -35,13 +36,31 @@ def launch(
         str | None, typer.Option(metavar="SIZE", help="The KV pool's size, like 4GiB.")
     ] = None,
     max_image_tokens: Annotated[int | None, typer.Option(help="Tokens shared by a request's images.")] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the checkpoint's own Python run.")
+    ] = False,
+    pin: Annotated[
+        list[str] | None, typer.Option(metavar="REQUIREMENT", help="A package for that code; repeatable.")
+    ] = None,
+    remote_python: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="Its Python, like 3.10.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Download, load and serve a model, starting a local server if none runs."""
     from vlplat.cli.launch import launch
 
     options = {"backend": backend, "dtype": dtype, "devices": devices, "context": context}
-    launch(model, name, options | {"kv_cache": kv_cache, "max_image_tokens": max_image_tokens}, as_json)
+    sizes = {"kv_cache": kv_cache, "max_image_tokens": max_image_tokens}
+    code = {
+        "trust_remote_code": trust_remote_code or None,
+        "pins": pin or None,
+        "remote_python": remote_python,
+    }
+    launch(model, name, options | sizes | code | {"chat_template": chat_template}, as_json)
 
 
 @app.command()
@@ -125,13 +144,16 @@ def serve(
     allow_private_urls: Annotated[
         bool, typer.Option("--allow-private-urls", help="Let image URLs reach private addresses.")
     ] = False,
+    allow_remote_code: Annotated[
+        bool, typer.Option("--allow-remote-code", help="Let a launch run a checkpoint's own Python.")
+    ] = False,
 ) -> None:
     """Run a server in the foreground."""
     from vlplat.gateway.server import serve
     from vlplat.protocol import settings
 
     port = port or settings.parse_endpoint(settings.endpoint()).port or DEFAULT_PORT
-    serve(host, port, allow_private_urls)
+    serve(host, port, allow_private_urls, allow_remote_code)
 
 
 @app.command()

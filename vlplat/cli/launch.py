@@ -23,7 +23,8 @@ def launch(ref: str, name: str | None, options: dict[str, Any], as_json: bool) -
             name = client._start_launch(ref, name, options)
         except VlplatError as error:
             if error.param in options:
-                error.message = error.message.replace(error.param, f"--{error.param.replace('_', '-')}", 1)
+                flag = "pin" if error.param == "pins" else error.param.replace("_", "-")
+                error.message = error.message.replace(error.param, f"--{flag}", 1)
             raise
         try:
             with progress_display(name) as show:

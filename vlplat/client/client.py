@@ -88,7 +88,7 @@ class Client:
         raise UnreachableError(f"{self.endpoint} broke off in mid-answer. Try again.", 503, "unreachable")
 
     def _start_launch(self, model: str | os.PathLike[str], name: str | None, options: dict[str, Any]) -> str:
-        body = {"model_name": wire.model_ref(model), "model_uid": name} | options
+        body = wire.launch_body(model, name, options)
         return str(self._call("POST", "/v1/models?wait_ready=false", body).json()["model_uid"])
 
     def _wait_ready(self, name: str, on_progress: Callable[[Progress], None]) -> ModelInfo:

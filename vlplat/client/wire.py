@@ -61,6 +61,29 @@ def model_ref(model: str | os.PathLike[str]) -> str:
     return os.path.abspath(path) if is_path else ref  # noqa: PTH100 (a link keeps its own name)
 
 
+def launch_body(model: str | os.PathLike[str], name: str | None, options: Mapping[str, Any]) -> Json:
+    body = {"model_name": model_ref(model), "model_uid": name, **options}
+    if isinstance(template := body.get("chat_template"), os.PathLike):
+        body["chat_template"] = _read_template(_path(template))
+    return body
+
+
+def _read_template(path: Path) -> str:
+    """Jinja, or one of the JSON files that a checkpoint keeps its template in."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        template = json.loads(text).get("chat_template") if path.suffix.lower() == ".json" else text
+    except OSError as error:
+        raise VlplatError(f"Cannot read the template {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, AttributeError) as error:
+        raise VlplatError(
+            f"Cannot read the template {path} ({error}). Save it as Jinja, in UTF-8."
+        ) from error
+    if not isinstance(template, str):
+        raise VlplatError(f'{path} has no "chat_template" text. Give a Jinja file, or JSON with that key.')
+    return template
+
+
 def _path(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for a name like ~draft.png)
 

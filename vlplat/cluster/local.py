@@ -10,14 +10,16 @@ from vlplat.cluster.worker import WorkerActor
 
 
 @asynccontextmanager
-async def local_cluster() -> AsyncIterator[Any]:
+async def local_cluster(allow_remote_code: bool) -> AsyncIterator[Any]:
     """Gives the supervisor's reference. Every replica has ended when the block is left."""
     # xoscar's own recovery would bring back an empty process; restarts are the reconciler's.
     pool = await xo.create_actor_pool("127.0.0.1:0", n_process=0, auto_recover=False)
     async with pool:
         address = pool.external_address
         supervisor = await xo.create_actor(SupervisorActor, address=address, uid=SupervisorActor.UID)
-        worker = await xo.create_actor(WorkerActor, pool, supervisor, address=address, uid=WorkerActor.UID)
+        worker = await xo.create_actor(
+            WorkerActor, pool, supervisor, allow_remote_code, address=address, uid=WorkerActor.UID
+        )
         try:
             yield supervisor
         finally:

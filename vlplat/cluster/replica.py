@@ -38,7 +38,7 @@ class ReplicaActor(xo.StatelessActor):  # type: ignore[misc]
         system.exit_when_a_thread_dies()
         faulthandler.enable()  # a crash in native code leaves the Python stacks in the log
 
-    async def load(self, folder: Path) -> VlplatError | None:
+    async def load(self, folder: Path, allow_remote_code: bool) -> VlplatError | None:
         loop = asyncio.get_running_loop()
 
         def emit(events: Events) -> None:
@@ -47,7 +47,7 @@ class ReplicaActor(xo.StatelessActor):  # type: ignore[misc]
         def load() -> Runtime:
             from vlplat.backends.runtime import Runtime
 
-            return Runtime(self._launch, folder, emit)
+            return Runtime(self._launch, folder, emit, allow_remote_code)
 
         logger.info("Loading %s from %s", self._launch.name, folder)
         thread = ThreadPoolExecutor(1, "load")  # its own, so that its OpenMP team ends with it

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from vlplat import system
@@ -12,8 +13,8 @@ from vlplat.cluster.actors import PEER_GONE, xo
 from vlplat.cluster.replica import ReplicaActor
 from vlplat.models.download import obtain
 from vlplat.protocol import settings
-from vlplat.protocol.errors import VlplatError, as_error, launch_error
-from vlplat.protocol.models import Launch, Progress, ReplicaInfo, Stage, Status
+from vlplat.protocol.errors import VlplatError, as_error, launch_error, remote_code_forbidden
+from vlplat.protocol.models import REMOTE_CODE, Launch, Progress, ReplicaInfo, Stage, Status
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +37,17 @@ _STAGES: dict[Stage, tuple[Status, float]] = {
 class ReplicaProcess:
     """It reports ERROR, and `stop` returns, only once the process has gone."""
 
-    def __init__(self, pool: Any, replica_id: str, launch: Launch, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        pool: Any,
+        replica_id: str,
+        launch: Launch,
+        allow_remote_code: bool,
+        on_change: Callable[[], None],
+    ) -> None:
         self.info = ReplicaInfo(replica_id=replica_id, model_uid=launch.name)
         self._pool, self._launch, self._on_change = pool, launch, on_change
+        self._allow_remote_code = allow_remote_code
         self._sub_pool: asyncio.Task[str] | None = None
         self._stopping = asyncio.Event()
         self._life = asyncio.create_task(self._live())
@@ -48,13 +57,15 @@ class ReplicaProcess:
         await asyncio.shield(self._life)
 
     async def _live(self) -> None:
-        run, stopping = asyncio.create_task(self._run()), asyncio.create_task(self._stopping.wait())
+        cleanup = ExitStack()
+        run, stopping = asyncio.create_task(self._run(cleanup)), asyncio.create_task(self._stopping.wait())
         await asyncio.wait([run, stopping], return_when=asyncio.FIRST_COMPLETED)
         failure = run.exception() if run.done() else None
         run.cancel()
         stopping.cancel()
         await self._end_process()  # before waiting for `run`: a call to a frozen process cannot be cancelled
         await asyncio.gather(run, return_exceptions=True)
+        await asyncio.to_thread(cleanup.close)
         if failure is not None:
             message = as_error(failure, "The launch").message
             unexpected = None if isinstance(failure, VlplatError) else failure
@@ -64,12 +75,20 @@ class ReplicaProcess:
             finally:
                 self._enter("failed", message)
 
-    async def _run(self) -> None:
+    async def _run(self, cleanup: ExitStack) -> None:
         self._note(f"Launching {self._launch.source}")
-        checkpoint = await obtain(self._launch.source, self._on_download)
+        options = self._launch.options
+        if options.backend == REMOTE_CODE and not self._allow_remote_code:  # before a long download
+            raise remote_code_forbidden()
+        checkpoint = await obtain(self._launch.source, self._on_download, options.trust_remote_code)
         self._enter("loading")
+        # A replica is ended by force, so its temporary files are ours to remove.
+        scratch = cleanup.enter_context(
+            tempfile.TemporaryDirectory(prefix="vlplat-", ignore_cleanup_errors=True)
+        )
+        environment = _ENVIRONMENT | {"TMPDIR": scratch}
         # Shielded, because a cancelled start can leave a process that nobody knows of.
-        self._sub_pool = asyncio.create_task(self._pool.append_sub_pool(env=_ENVIRONMENT))
+        self._sub_pool = asyncio.create_task(self._pool.append_sub_pool(env=environment))
         address = await asyncio.shield(self._sub_pool)
         process = self._pool.sub_processes[address]
         self._update(address=address, pid=process.pid)
@@ -77,7 +96,7 @@ class ReplicaProcess:
             actor = await xo.create_actor(
                 ReplicaActor, self._launch, address=address, uid=self.info.replica_id
             )
-            if error := await actor.load(checkpoint.folder):
+            if error := await actor.load(checkpoint.folder, self._allow_remote_code):
                 raise error
             self._enter("warming up")
             if isinstance(loaded := await actor.warm_up(), VlplatError):

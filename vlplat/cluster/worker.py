@@ -21,9 +21,10 @@ class WorkerActor(xo.StatelessActor):  # type: ignore[misc]
 
     UID = "worker"
 
-    def __init__(self, pool: Any, supervisor: Any) -> None:
+    def __init__(self, pool: Any, supervisor: Any, allow_remote_code: bool) -> None:
         super().__init__()
         self._pool, self._supervisor = pool, supervisor
+        self._allow_remote_code = allow_remote_code
         self._replicas: dict[str, ReplicaProcess] = {}
         self._changed = asyncio.Event()
 
@@ -36,7 +37,9 @@ class WorkerActor(xo.StatelessActor):  # type: ignore[misc]
 
     async def start_replica(self, replica_id: str, launch: Launch) -> None:
         if replica_id not in self._replicas:
-            self._replicas[replica_id] = ReplicaProcess(self._pool, replica_id, launch, self._changed.set)
+            self._replicas[replica_id] = ReplicaProcess(
+                self._pool, replica_id, launch, self._allow_remote_code, self._changed.set
+            )
 
     async def stop_replica(self, replica_id: str) -> None:
         if replica := self._replicas.get(replica_id):

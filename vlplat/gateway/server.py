@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _GRACE_SECONDS = 5
 
 
-def serve(host: str, port: int, allow_private_urls: bool) -> None:
+def serve(host: str, port: int, allow_private_urls: bool, allow_remote_code: bool) -> None:
     if not settings.is_loopback(host) and settings.api_key() is None:
         raise VlplatError(f"Other machines could reach {host}, so it needs a key. Set VLPLAT_API_KEY.")
     listener = _listen(host, port)
@@ -32,7 +32,7 @@ def serve(host: str, port: int, allow_private_urls: bool) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with system.socket_folder() as sockets, suppress(KeyboardInterrupt):
         os.environ["XOSCAR_DIR"] = sockets
-        asyncio.run(_run(listener, Fetcher(allow_private_urls)))
+        asyncio.run(_run(listener, Fetcher(allow_private_urls), allow_remote_code))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -47,7 +47,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _run(listener: socket.socket, fetcher: Fetcher) -> None:
+async def _run(listener: socket.socket, fetcher: Fetcher, allow_remote_code: bool) -> None:
     # xoscar reads its environment as it is imported.
     from vlplat.cluster.local import local_cluster
     from vlplat.gateway.app import create_app
@@ -55,7 +55,7 @@ async def _run(listener: socket.socket, fetcher: Fetcher) -> None:
     def stop() -> None:
         server.should_exit = True
 
-    async with local_cluster() as supervisor:
+    async with local_cluster(allow_remote_code) as supervisor:
         config = uvicorn.Config(
             create_app(supervisor, settings.api_key(), fetcher, stop),
             log_config=None,

@@ -7,8 +7,16 @@ from typing import Any
 
 from vlplat.protocol.errors import VlplatError, launch_error
 
+GPTQ_WEIGHTS = "gptq_model*.safetensors"  # AutoGPTQ names its one file after its settings
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "tekken.json",
+    "*.tiktoken",
+)
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
@@ -30,9 +38,21 @@ class Checkpoint:
     def model_type(self) -> str:
         return str(self.config.get("model_type"))
 
+    def section(self, name: str) -> dict[str, Any]:
+        if not isinstance(section := self.config.get(name), dict):
+            raise launch_error(f"{self.folder / 'config.json'} has no {name!r}. Mend it or fetch it again.")
+        return section
+
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        name = "generation_config.json"
+        return self.optional_json("generation_config.json")
+
+    def stop_ids(self, otherwise: int | list[int] | None = None) -> list[int]:
+        stated = self.generation_config.get("eos_token_id")
+        stated = otherwise if stated is None else stated
+        return [id_ for id_ in (stated if isinstance(stated, list) else [stated]) if id_ is not None]
+
+    def optional_json(self, name: str) -> dict[str, Any]:
         return self.read_json(name) if (self.folder / name).is_file() else {}
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -53,26 +73,25 @@ class Checkpoint:
             if (self.folder / f"{name}.index.json").is_file():
                 shards = self.read_json(f"{name}.index.json").get("weight_map", {}).values()
                 return [self.folder / shard for shard in sorted(set(shards))]
-        return [self.folder / _WEIGHT_FILES[0]]
+        return sorted(self.folder.glob(GPTQ_WEIGHTS))[:1] or [self.folder / _WEIGHT_FILES[0]]
 
-    def missing_files(self) -> list[str]:
+    def missing_files(self, processor: bool) -> list[str]:
         missing = [path.name for path in self.weight_files() if not path.is_file()]
-        for choices in (("config.json",), _TOKENIZER_FILES, _PROCESSOR_FILES):
-            if not any((self.folder / name).is_file() for name in choices):
+        for choices in (_TOKENIZER_FILES, *[_PROCESSOR_FILES] * processor):
+            if not any(path.is_file() for name in choices for path in self.folder.glob(name)):
                 missing.append(choices[0])
         return missing
 
     def has_chat_template(self) -> bool:
         holders = ("tokenizer_config.json", "processor_config.json")
         return any(self.folder.glob("chat_template.*")) or any(
-            (self.folder / name).is_file() and self.read_json(name).get("chat_template") for name in holders
+            self.optional_json(name).get("chat_template") for name in holders
         )
 
-    def check_files(self) -> None:
-        model_type = self.model_type  # a missing folder or config has an error of its own
-        if missing := self.missing_files():
+    def check_files(self, processor: bool) -> None:
+        if missing := self.missing_files(processor):
             raise launch_error(
-                f"The {model_type!r} checkpoint in {self.folder} lacks {name_some(missing)}. "
+                f"The {self.model_type!r} checkpoint in {self.folder} lacks {name_some(missing)}. "
                 "Copy or download the whole checkpoint."
             )
 

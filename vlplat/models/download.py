@@ -9,6 +9,7 @@ from pathlib import Path
 from vlplat import system
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.hub import cached_folder
+from vlplat.models.registry import load_registry
 from vlplat.protocol.errors import VlplatError
 
 OnProgress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -22,11 +23,12 @@ def stall_seconds() -> float:
         raise VlplatError(f"VLPLAT_DOWNLOAD_TIMEOUT is {text!r}. Set it to a number of seconds.") from None
 
 
-async def obtain(source: str, on_progress: OnProgress) -> Checkpoint:
+async def obtain(source: str, on_progress: OnProgress, with_code: bool = False) -> Checkpoint:
     """A folder, or a hub id whose files are all cached, touches no network."""
-    folder = Path(source) if Path(source).is_absolute() else await asyncio.to_thread(cached_folder, source)
+    is_folder = Path(source).is_absolute()
+    folder = Path(source) if is_folder else await asyncio.to_thread(cached_folder, source, with_code)
     checkpoint = Checkpoint(folder or await _download(source, on_progress))
-    checkpoint.check_files()
+    checkpoint.check_files(load_registry().family_of(checkpoint.config).has_processor)
     return checkpoint
 
 

@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
+    from vlplat.models.blueprint import Blueprint
+    from vlplat.models.bundled_code import BundledCode
     from vlplat.models.catalogue import CatalogueEntry
     from vlplat.models.checkpoint import Checkpoint
-    from vlplat.models.native_model import NativeModel
+    from vlplat.models.processor_prompter import ProcessorPrompter
     from vlplat.models.prompter import Prompter
 
     Tensors = Mapping[str, torch.Tensor]
@@ -45,26 +47,34 @@ class Family:
 
     visible_tokens: Sequence[str] = ()  # special tokens that belong in an answer's text
     template_moves_images = False  # the chat template puts a message's images before its text
+    image_text = "{image}\n"  # an image within a message's text, for a template that takes no parts
+    has_processor = True  # its checkpoints hold a processor's config
 
-    def prompter(self, checkpoint: Checkpoint) -> Prompter:
-        from vlplat.models.prompter import Prompter
+    def prompter(self, checkpoint: Checkpoint, template: str | None = None) -> Prompter:
+        """`template` replaces the checkpoint's chat template."""
+        from vlplat.models.processor_prompter import ProcessorPrompter
 
-        return Prompter(self, checkpoint)
+        return ProcessorPrompter(self, checkpoint, template)
 
     def native_refusal(self, checkpoint: Checkpoint) -> str | None:
-        """Why the native decoder cannot run this checkpoint, or None if it can."""
-        from vlplat.models.native_model import decoder_refusal
+        """Why the native decoder cannot run this architecture, or None if it can."""
+        from vlplat.models.decoder_spec import decoder_refusal
+        from vlplat.models.pretrained import load_config
 
         if checkpoint.model_type not in self.native_model_types:
             return f"it has no decoder for {checkpoint.model_type!r} models"
-        return decoder_refusal(checkpoint)
+        return decoder_refusal(load_config(checkpoint).get_text_config())
 
-    def native_model(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> NativeModel:
-        from vlplat.models.native_model import load_native_model
+    def blueprint(self, checkpoint: Checkpoint) -> Blueprint:
+        from vlplat.models.transformers_blueprint import TransformersBlueprint
 
-        return load_native_model(self, checkpoint, device, dtype)
+        return TransformersBlueprint(self, checkpoint)
 
-    def fit_image(self, prompter: Prompter, picture: Image, limit: int, alone: bool) -> Tensors:
+    def bundled_code(self, checkpoint: Checkpoint) -> BundledCode | None:
+        """How to run the Python that comes with the checkpoint, where the family knows."""
+        return None
+
+    def fit_image(self, prompter: ProcessorPrompter, picture: Image, limit: int, alone: bool) -> Tensors:
         """Preprocess an image into at most `limit` tokens, or else the fewest that the family can do.
 
         `alone` says that it is the request's only image. This version shrinks the picture until it fits.
@@ -80,11 +90,11 @@ class Family:
                 best, tokens = smaller, count
         return best
 
-    def smallest_side(self, prompter: Prompter) -> int:
+    def smallest_side(self, prompter: ProcessorPrompter) -> int:
         """`fit_image` keeps the longer side at least this long: below it, a few tokens cost the picture."""
         return 224
 
-    def image_grid(self, prompter: Prompter, inputs: Tensors) -> tuple[int, int] | None:
+    def image_grid(self, prompter: ProcessorPrompter, inputs: Tensors) -> tuple[int, int] | None:
         """The rows and columns of an image's tokens, where the decoder's positions are two-dimensional."""
         return None
 

@@ -18,7 +18,7 @@ class Generic(Family):
     def recognises(self, config: Mapping[str, Any]) -> bool:
         return True
 
-    def prompter(self, checkpoint: Checkpoint) -> Prompter:
+    def prompter(self, checkpoint: Checkpoint, template: str | None = None) -> Prompter:
         from vlplat.models.whole_prompter import WholePrompter
 
-        return WholePrompter(self, checkpoint)
+        return WholePrompter(self, checkpoint, template)

@@ -18,14 +18,16 @@ from huggingface_hub import HfApi, constants, errors, snapshot_download, try_to_
 from huggingface_hub.hf_api import RepoFile
 
 from vlplat import system
-from vlplat.models.checkpoint import Checkpoint
+from vlplat.models.checkpoint import GPTQ_WEIGHTS, Checkpoint
+from vlplat.models.registry import load_registry
 from vlplat.protocol.errors import VlplatError
 
 _METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_CODE = ["*.py", "*.ttf"]  # for the remote-code backend; bundled code has been seen to need its font
 _report_lock = threading.Lock()
 
 
-def cached_folder(hub_id: str) -> Path | None:
+def cached_folder(hub_id: str, with_code: bool = False) -> Path | None:
     """The cached snapshot, if it holds all that a launch needs."""
     try:
         config = try_to_load_from_cache(hub_id, "config.json")
@@ -34,11 +36,12 @@ def cached_folder(hub_id: str) -> Path | None:
     if not isinstance(config, str):
         return None
     checkpoint = Checkpoint(Path(config).parent)
-    if checkpoint.missing_files():
+    if checkpoint.missing_files(load_registry().family_of(checkpoint.config).has_processor):
         return None
-    if not checkpoint.has_chat_template():  # it has none, or the download that would bring it was cut short
+    if with_code or not checkpoint.has_chat_template():  # the download that brings those may be cut short
+        wanted = _METADATA + _CODE * with_code
         try:
-            snapshot_download(hub_id, local_files_only=True, allow_patterns=_METADATA, ignore_patterns="*/*")
+            snapshot_download(hub_id, local_files_only=True, allow_patterns=wanted, ignore_patterns="*/*")
         except (errors.LocalEntryNotFoundError, errors.IncompleteSnapshotError):
             return None
     return checkpoint.folder
@@ -72,9 +75,9 @@ def _download(hub_id: str) -> str:
     def matching(*patterns: str) -> list[str]:
         return [name for name in sizes if any(fnmatch(name, pattern) for pattern in patterns)]
 
-    weights = matching("model*.safetensors") or matching("pytorch_model*.bin")
+    weights = matching("model*.safetensors") or matching("pytorch_model*.bin") or matching(GPTQ_WEIGHTS)
     # Metadata first: a snapshot that has all its weights then has everything.
-    stages = [names for names in (matching(*_METADATA), weights) if names]
+    stages = [names for names in (matching(*_METADATA, *_CODE), weights) if names]
     total = sum(sizes[name] for names in stages for name in names)
     for names in stages:
         cached = [name for stage in stages for name in stage if _is_cached(hub_id, name)]

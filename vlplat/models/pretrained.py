@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from vlplat.models.checkpoint import Checkpoint, missing_weights, name_some
 from vlplat.protocol.errors import launch_error
@@ -14,12 +18,16 @@ from vlplat.protocol.errors import launch_error
 _ASSUMED_CONTEXT = 2048  # for the few configs that state none
 
 
+def is_known(checkpoint: Checkpoint) -> bool:
+    return checkpoint.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
 def load_config(checkpoint: Checkpoint) -> Any:
-    if checkpoint.model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+    if not is_known(checkpoint):
         if "auto_map" in checkpoint.config:
             raise launch_error(
-                f"This {checkpoint.model_type!r} checkpoint needs the Python bundled with it, which vlplat "
-                "does not run. Launch its conversion to transformers format (often named …-hf)."
+                f"This {checkpoint.model_type!r} checkpoint needs the Python bundled with it, and no family "
+                "knows how to call that. Launch its conversion to transformers format (often named …-hf)."
             )
         raise launch_error(
             f"transformers knows no image-text-to-text model of type {checkpoint.model_type!r}. "
@@ -32,14 +40,19 @@ def model_context(config: Any) -> int:
     return int(getattr(config.get_text_config(), "max_position_embeddings", None) or _ASSUMED_CONTEXT)
 
 
-def load_model(checkpoint: Checkpoint, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def load_model(
+    source: Path | Mapping[str, torch.Tensor], config: Any, device: torch.device, dtype: torch.dtype
+) -> Any:
     """Load straight onto `device`. Left alone, transformers fills a missing weight with random numbers."""
-    model, report = AutoModelForImageTextToText.from_pretrained(
-        checkpoint.folder,
+    folder, tensors = (source, None) if isinstance(source, Path) else (None, source)
+    model, report = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].from_pretrained(
+        folder,
+        state_dict=tensors,
         config=config,
         dtype=dtype,
         device_map={"": device},
         trust_remote_code=False,
+        weights_only=True,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that the report names them
     )

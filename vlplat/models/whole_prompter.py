@@ -10,28 +10,29 @@ from PIL import Image
 
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.family import Family
-from vlplat.models.prompter import ImageLayout, Prompt, Prompter, PromptImage, Tensors
+from vlplat.models.processor_prompter import ProcessorPrompter
+from vlplat.models.prompter import ImageLayout, Prompt, PromptImage, Tensors
 from vlplat.protocol.chat import ImagePart, Message
 from vlplat.protocol.errors import VlplatError
 
 _ANY_IMAGE = ImagePart.of(b"")
 
 
-class WholePrompter(Prompter):
+class WholePrompter(ProcessorPrompter):
     """Gives the processor the text and all the pictures in one call, as transformers' own pipeline does.
 
     An image is processed by itself only to learn its cost, and to shrink it to its limit.
     """
 
-    def __init__(self, family: Family, checkpoint: Checkpoint) -> None:
-        super().__init__(family, checkpoint)
+    def __init__(self, family: Family, checkpoint: Checkpoint, template: str | None) -> None:
+        super().__init__(family, checkpoint, template)
         self._lock = threading.Lock()  # some processors change their tokenizer's settings as they run
 
     def preprocess(self, *pictures: Image.Image, **options: Any) -> Tensors:
         text = self.render([Message("user", (_ANY_IMAGE, "."))])
         with self._lock:
             input_ids = self._process(text, pictures, self._wants_bos(text))["input_ids"]
-            added = input_ids.shape[1] - len(self._tokenizer.encode(text).ids)
+            added = input_ids.shape[1] - len(self.tokenizer.encode(text, bos=True))
         placeholders = super().count_image_tokens({"input_ids": input_ids})
         picture = torch.from_numpy(np.array(pictures[0]))
         return {"picture": picture, "tokens": torch.tensor(placeholders or max(added, 0))}
@@ -60,9 +61,8 @@ class WholePrompter(Prompter):
             return self._process(prompt.text, pictures, self._wants_bos(prompt.text))
 
     def _missing_template(self, checkpoint: Checkpoint) -> str:
-        self.notices.append("The checkpoint has no chat template, so it is given the messages' bare text.")
         return (
             "{% for message in messages %}{% for part in message.content %}"
-            f"{{{{ part.text if part.type == 'text' else {self._image_token!r} }}}}"
+            f"{{{{ part.text if part.type == 'text' else {self.image_token!r} }}}}"
             "{% endfor %}{{ '' if loop.last else '\\n' }}{% endfor %}"
         )

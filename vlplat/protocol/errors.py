@@ -27,6 +27,13 @@ def launch_error(message: str) -> VlplatError:
     return VlplatError(message, 400, "launch_failed")
 
 
+def remote_code_forbidden() -> VlplatError:
+    return launch_error(
+        "This server does not run Python that comes with a checkpoint. Its operator can allow that: stop it "
+        "with `vlplat shutdown`, and start it with `vlplat serve --allow-remote-code`."
+    )
+
+
 def as_error(error: BaseException, doing: str) -> VlplatError:
     """Pass our own errors through, and describe any other by its real cause."""
     if isinstance(error, VlplatError):

@@ -2,15 +2,18 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 from urllib.parse import quote
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from packaging.requirements import InvalidRequirement, Requirement
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from vlplat.protocol.errors import VlplatError
 
 Status = Literal["CREATING", "LOADING", "READY", "TERMINATING", "ERROR"]
 Stage = Literal["pending", "downloading", "loading", "warming up", "ready", "failed"]
+
+REMOTE_CODE = "remote-code"
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
@@ -46,6 +49,40 @@ class LaunchOptions(BaseModel):
     context: int | None = Field(default=None, ge=16)
     kv_cache: int | None = Field(default=None, gt=0)
     max_image_tokens: int | None = Field(default=None, gt=0)
+    chat_template: str | None = Field(default=None, min_length=1, max_length=1_000_000)  # Jinja, not a path
+    trust_remote_code: bool = False
+    remote_python: str | None = None
+    pins: tuple[str, ...] = ()
+
+    @field_validator("chat_template")
+    @classmethod
+    def _is_jinja(cls, value: str | None) -> str | None:
+        if value is not None and "{{" not in value:
+            raise ValueError("give the text of a Jinja template; this has no {{ … }} to write a message with")
+        return value
+
+    @field_validator("remote_python")
+    @classmethod
+    def _is_version(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"3\.(9|[1-9][0-9])", value):
+            raise ValueError("give a version of Python like 3.10, from 3.9 on")
+        return value
+
+    @field_validator("pins")
+    @classmethod
+    def _are_requirements(cls, pins: tuple[str, ...]) -> tuple[str, ...]:
+        for pin in pins:
+            try:
+                Requirement(pin)
+            except InvalidRequirement:
+                raise ValueError(f"{pin[:80]!r} is not a requirement like transformers==4.37.2") from None
+        return pins
+
+    @model_validator(mode="after")
+    def _environment_has_a_use(self) -> Self:
+        if (self.pins or self.remote_python) and self.backend != REMOTE_CODE:
+            raise ValueError(f"--pin and --remote-python are for --backend {REMOTE_CODE}; add that")
+        return self
 
     @field_validator("kv_cache", mode="before")
     @classmethod

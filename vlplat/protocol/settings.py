@@ -42,6 +42,10 @@ def api_key() -> str | None:
     return os.environ.get("VLPLAT_API_KEY", "").strip() or None
 
 
+def environments() -> Path:
+    return home() / "environments"
+
+
 def server_log() -> Path:
     return home() / "logs" / "server.log"
 

@@ -9,14 +9,13 @@ import torch
 
 from vlplat import system
 from vlplat.backends import hardware
-from vlplat.backends.base import Backend, Job, Setup
+from vlplat.backends.base import Backend, Job, Setup, Subject
 from vlplat.backends.native.blocks import BLOCK_SIZE, BlockPool
 from vlplat.backends.native.decoder import Decoder
 from vlplat.backends.native.encoder import Encoder
 from vlplat.backends.native.engine import Engine
 from vlplat.backends.native.kernels import Kernels
 from vlplat.backends.native.runner import Runner
-from vlplat.models.pretrained import model_context
 from vlplat.placement.kv_cache import choose_context, plan_kv_cache
 
 ENCODER_CACHE_BYTES = 512 * 2**20
@@ -27,15 +26,18 @@ DEVICE_TOKEN_BUDGET = 2048
 
 class NativeBackend(Backend):
     @classmethod
-    def refusal(cls, setup: Setup) -> str | None:
-        return setup.family.native_refusal(setup.checkpoint)
+    def refusal(cls, subject: Subject) -> str | None:
+        if subject.scheme and not subject.scheme.is_supported:
+            return f"it does not read {subject.scheme} weights"
+        return subject.family.native_refusal(subject.checkpoint)
 
     def __init__(self, setup: Setup) -> None:
-        choose_context(model_context(setup.prompter.config), setup.options.context)  # refuse before loading
-        model = setup.family.native_model(setup.checkpoint, setup.device, setup.dtype)
+        choose_context(setup.prompter.context, setup.options.context)  # refuse before loading
+        model = setup.family.blueprint(setup.checkpoint).load(setup.files, setup.device, setup.dtype)
         kernels = Kernels(setup.device, setup.dtype)
         decoder = Decoder(model, kernels)
-        kernels.tune_encoder(model.vision)
+        setup.files.close()
+        kernels.tune_encoder(model.ends.vision)
         system.release_freed_memory()
 
         free, on_host = hardware.free_memory(setup.device), setup.device.type != "cuda"
@@ -46,11 +48,11 @@ class NativeBackend(Backend):
         self.context, self.kernels, self.notices = (
             plan.context,
             str(kernels),
-            [*kernels.notices, *plan.notices],
+            [*model.notices, *kernels.notices, *plan.notices],
         )
         self._engine = Engine(
             Runner(decoder, plan.blocks, BLOCK_SIZE),
-            Encoder(model, feature_bytes),
+            Encoder(model.ends, setup.device, setup.dtype, feature_bytes),
             BlockPool(plan.blocks),
             HOST_TOKEN_BUDGET if on_host else DEVICE_TOKEN_BUDGET,
             setup.emit,

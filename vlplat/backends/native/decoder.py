@@ -1,5 +1,6 @@
 """The one decoder: Llama's block, with optional biases, QK norm and multimodal RoPE, over packed tokens."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,8 +10,12 @@ from torch.nn.functional import silu
 
 from vlplat.backends import hardware
 from vlplat.backends.native.attention import PagedAttention
-from vlplat.backends.native.kernels import Function, Kernels
-from vlplat.models.native_model import DecoderSpec, NativeModel
+from vlplat.backends.native.kernels import Kernels
+from vlplat.models.blueprint import NativeModel
+from vlplat.models.decoder_spec import DecoderSpec
+from vlplat.models.weights.layers import LayerWeights
+
+_LOADERS = 4
 
 
 @dataclass(frozen=True)
@@ -21,31 +26,31 @@ class Batch:
     logit_rows: torch.Tensor
     image_rows: torch.Tensor | None = None
     image_features: torch.Tensor | None = None
+    base_stretch: torch.Tensor | None = None  # for each token, where any is not 1
+    longest: int = 0  # of the sequences, in tokens
+
+
+def _in_pairs(rows: int, head_dim: int) -> torch.Tensor:
+    """RoPE turns element i of a head with element i + head_dim / 2. Side by side, the two are one complex
+    number and the turn is one multiplication. Queries and keys are reordered alike, so scores are kept.
+    """
+    return torch.arange(rows).view(-1, 2, head_dim // 2).transpose(1, 2).flatten()
 
 
 class Layer:
-    def __init__(self, spec: DecoderSpec, tensors: dict[str, torch.Tensor], kernels: Kernels) -> None:
-        def fused(*names: str) -> Function:
-            weight = torch.cat([tensors.pop(f"{name}.weight") for name in names])
-            biases = [tensors[f"{name}.bias"] for name in names if f"{name}.bias" in tensors]
-            return kernels.linear(weight, torch.cat(biases) if biases else None)
-
-        # RoPE turns element i of a head with element i + head_dim / 2. Side by side, the two are one complex
-        # number and the turn is one multiplication; queries and keys are reordered alike, so scores are kept.
-        for name in [name for name in tensors if name.startswith(("self_attn.q_", "self_attn.k_"))]:
-            halves = tensors[name].unflatten(0, (-1, 2, spec.head_dim // 2))
-            tensors[name] = halves.transpose(1, 2).flatten(0, 2)
-
+    def __init__(self, spec: DecoderSpec, weights: LayerWeights, kernels: Kernels) -> None:
         self._spec = spec
-        self._attention_norm = kernels.rms_norm(tensors["input_layernorm.weight"], spec.norm_eps)
-        self._qkv = fused("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-        self._output = fused("self_attn.o_proj")
-        self._mlp_norm = kernels.rms_norm(tensors["post_attention_layernorm.weight"], spec.norm_eps)
-        self._gate_up = fused("mlp.gate_proj", "mlp.up_proj")
-        self._down = fused("mlp.down_proj")
+        self._attention_norm, self._mlp_norm = (kernels.rms_norm(w, spec.norm_eps) for w in weights.norms())
+        *turned, values = weights.qkv()
+        paired = [part.select(_in_pairs(part.outputs, spec.head_dim)) for part in turned]
+        self._qkv = kernels.fused([*paired, values])
+        del turned, paired, values
+        self._output = kernels.fused(weights.output())
+        self._gate_up = kernels.fused(weights.gate_up())
+        self._down = kernels.fused(weights.down())
         self._qk_norm = None
-        if "self_attn.q_norm.weight" in tensors:  # a row for each head, so that one call norms them all
-            query, key = tensors["self_attn.q_norm.weight"], tensors["self_attn.k_norm.weight"]
+        if spec.qk_norm:  # a row for each head, so that one call norms them all
+            query, key = (weight[_in_pairs(spec.head_dim, spec.head_dim)] for weight in weights.qk_norms())
             weight = torch.stack([query] * spec.heads + [key] * spec.kv_heads)
             self._qk_norm = kernels.rms_norm(weight, spec.norm_eps)
 
@@ -70,18 +75,16 @@ class Layer:
 class Decoder:
     def __init__(self, model: NativeModel, kernels: Kernels) -> None:
         self.spec = spec = model.spec
-        self.device, self.dtype = model.embedding.device, model.embedding.dtype
-        self._embedding = model.embedding
-        self._final_norm = kernels.rms_norm(model.final_norm, spec.norm_eps)
+        self.device, self.dtype = kernels.device, kernels.dtype
+        self._embedding = model.ends.embedding
+        self._final_norm = kernels.rms_norm(model.ends.final_norm, spec.norm_eps)
         self._frequencies = spec.rope_frequencies.to(self.device, torch.float32)
         self._axes = torch.tensor(spec.rope_axes, device=self.device)
+        # The largest matrix goes first, while there is room for its copies.
+        self._head = kernels.linear(model.ends.take_head())
         # Packing a matrix uses one core, so a few are packed at once.
-        with ThreadPoolExecutor(min(4, os.cpu_count() or 1), "load", hardware.use_one_core) as pool:
-            head = pool.submit(kernels.linear, model.head)
-            self._layers = list(
-                pool.map(lambda i: Layer(spec, model.read_layer(i), kernels), range(spec.layers))
-            )
-            self._head = head.result()
+        with ThreadPoolExecutor(min(_LOADERS, os.cpu_count() or 1), "load", hardware.use_one_core) as pool:
+            self._layers = list(pool.map(lambda weights: Layer(spec, weights, kernels), model.layers))
 
     @property
     def token_bytes(self) -> int:
@@ -94,11 +97,11 @@ class Decoder:
         return [torch.empty(shape, device=self.device, dtype=self.dtype) for _ in self._layers]
 
     def __call__(self, batch: Batch, caches: list[torch.Tensor]) -> torch.Tensor:
-        hidden = self._embedding[batch.token_ids]
+        hidden = self._embedding[batch.token_ids].to(self.dtype)
         later_features: list[torch.Tensor] = []
         if batch.image_features is not None:
             hidden[batch.image_rows], *later_features = batch.image_features.split(hidden.shape[1], dim=-1)
-        rotation = self._rotation(batch.positions)
+        rotation = self._rotation(batch)
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             layer(hidden, rotation, batch.attention, cache)
             if index < len(later_features):
@@ -107,6 +110,16 @@ class Decoder:
             return hidden[:0]
         return self._head(self._final_norm(hidden[batch.logit_rows]))
 
-    def _rotation(self, positions: torch.Tensor) -> torch.Tensor:
-        angles = (positions[:, self._axes].float() * self._frequencies)[:, None]
-        return torch.complex(angles.cos(), angles.sin()) * self.spec.rope_scale
+    def _rotation(self, batch: Batch) -> torch.Tensor:
+        """For each token, and for each query and key head where they differ."""
+        spec, frequencies = self.spec, self._frequencies
+        if batch.base_stretch is not None:
+            exponents = torch.arange(0, spec.head_dim, 2, device=self.device) / spec.head_dim
+            frequencies = frequencies / batch.base_stretch[:, None] ** exponents
+        angles = (batch.positions[:, self._axes].float() * frequencies)[:, None]
+        rotation = torch.complex(angles.cos(), angles.sin()) * spec.rope_scale
+        if spec.log_n_from and batch.longest > spec.log_n_from:
+            scale = ((batch.positions[:, :1, None] + 1).log() / math.log(spec.log_n_from)).clamp_(min=1)
+            heads = (rotation * scale).expand(-1, spec.heads, -1), rotation.expand(-1, spec.kv_heads, -1)
+            return torch.cat(heads, 1)
+        return rotation

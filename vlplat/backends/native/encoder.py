@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from greenlet import getcurrent, greenlet
 
 from vlplat.backends import hardware
-from vlplat.models.native_model import NativeModel
+from vlplat.models.blueprint import Ends
 from vlplat.models.pretrained import blocks_of, to_device
 from vlplat.models.prompter import PromptImage, Tensors
 
@@ -23,11 +23,11 @@ class Encoder:
     pause between blocks without being rewritten, and with no second thread to compete for the cores.
     """
 
-    def __init__(self, model: NativeModel, cache_bytes: int) -> None:
+    def __init__(self, model: Ends, device: torch.device, dtype: torch.dtype, cache_bytes: int) -> None:
         self.encoded = 0
         self.current: PromptImage | None = None
         self._encode_image = model.encode_image
-        self._device, self._dtype = model.embedding.device, model.embedding.dtype
+        self._device, self._dtype = device, dtype
         self._cache: LRUCache[str, torch.Tensor] = LRUCache(cache_bytes, lambda features: features.nbytes)
         self._loader = ThreadPoolExecutor(1, "pixels", hardware.use_one_core)
         self._pass: greenlet | None = None

@@ -54,7 +54,7 @@ class Engine:
 
     def add(self, job: Job) -> None:
         try:
-            request = Request(job)
+            request = Request(job, self._runner.spec)
         except Exception as error:  # noqa: BLE001 (the request is told)
             self._fail([job.id], error, "Queueing the request")
             return

@@ -5,11 +5,15 @@ The faster linear layers use operators that torch does not promise to keep, so e
 
 import logging
 import math
-from collections.abc import Callable
-from functools import partial
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import torch
 from torch.nn import functional
+
+from vlplat.backends.native import int4
+from vlplat.models.weights.projection import Int4Matrix, Projection, fuse
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +21,7 @@ Function = Callable[[torch.Tensor], torch.Tensor]
 Packer = Callable[[torch.Tensor, torch.Tensor | None], Function]
 
 _ENCODER_ROWS = 1024  # about a tile; oneDNN picks a layout for it
-_MLP_PARTS = (("fc1", "activation_fn"), ("fc1", "act"), ("linear_fc1", "act_fn"))  # transformers' names
+_MLP_PARTS = (("fc1", "activation_fn"), ("fc1", "act"), ("linear_fc1", "act_fn"), ("c_fc", "act"))
 
 
 def plain(weight: torch.Tensor, bias: torch.Tensor | None) -> Function:
@@ -51,8 +55,10 @@ class Kernels:
     """Gives the fastest form that passed its check, and remembers what it gave."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
         self.notices: list[str] = []
         self._used: set[str] = set()
+        self._checking = threading.Lock()
         self._tuned = (device.type, dtype) == ("cpu", torch.float32)
         self._onednn = self._tuned and self._passes("oneDNN", _check_onednn)
         self._fbgemm = self._tuned and self._passes("FBGEMM", partial(_check, fbgemm))
@@ -60,8 +66,21 @@ class Kernels:
     def __str__(self) -> str:
         return ", ".join(sorted(self._used))
 
-    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Function:
+    def fused(self, parts: Sequence[Projection]) -> Function:
+        """The outputs of all the parts side by side, in one multiplication where they are stored alike."""
+        if whole := fuse(parts):
+            return self.linear(whole.weight, whole.bias)
+        functions = [self.linear(part.weight, part.bias) for part in parts]
+        return lambda x: torch.cat([function(x) for function in functions], -1)
+
+    def linear(self, weight: torch.Tensor | Int4Matrix, bias: torch.Tensor | None = None) -> Function:
         """For the decoder, which mostly sees a few rows."""
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        if isinstance(weight, Int4Matrix):
+            name, kernel = self._int4_kernel(weight)
+            self._used.add(name)
+            return int4.Int4Linear(kernel, weight, bias, self.device, self.dtype)
+        weight = weight.to(self.device, self.dtype)
         packer: Packer
         if self._fbgemm and survives_float16(weight):
             name, packer = "FBGEMM", fbgemm
@@ -72,7 +91,7 @@ class Kernels:
 
     def rms_norm(self, weight: torch.Tensor, eps: float) -> Function:
         """Over the last axis. `weight` may have a row for each head."""
-        width = weight.shape[-1]
+        weight, width = weight.to(self.device, self.dtype), weight.shape[-1]
         if self._tuned:  # on a CPU, torch's own is a dozen operators, and a step pays for each
             scale, floor = weight * math.sqrt(width), torch.tensor(math.sqrt(eps * width))
             return lambda x: (x * scale).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
@@ -93,9 +112,27 @@ class Kernels:
             if type(module) is torch.nn.Linear:  # the owner of a subclass may read the weight itself
                 packed = onednn(module.weight.data, module.bias, _ENCODER_ROWS, gelus.get(module))
                 module.forward = packed  # type: ignore[method-assign, assignment]
-                module.weight.data = module.weight.new_empty(
-                    0
-                )  # freed, but its dtype and device still answer
+                module.weight.data = module.weight.new_empty(0)  # its dtype and device still answer
+
+    def _int4_kernel(self, matrix: Int4Matrix) -> tuple[str, int4.Kernel]:
+        with self._checking:
+            fast = self._fast_int4
+        if fast and (fast[1] is not int4.Int4Pack or int4.Int4Pack.takes(matrix)):
+            return fast
+        return "int4 widening", int4.Widening
+
+    @cached_property
+    def _fast_int4(self) -> tuple[str, int4.Kernel] | None:
+        """Checked only for a model that needs it."""
+        fast: tuple[str, int4.Kernel] = (
+            ("int4 bags", int4.Bagged) if self._tuned else ("int4pack", int4.Int4Pack)
+        )
+        suits = self._tuned or self.dtype == torch.bfloat16
+        return (
+            fast
+            if suits and self._passes(fast[0], partial(int4.check, fast[1], self.device, self.dtype))
+            else None
+        )
 
     def _passes(self, name: str, check: Callable[[], None]) -> bool:
         try:

@@ -5,10 +5,11 @@ import torch
 
 from vlplat.backends.base import Job
 from vlplat.backends.native.sequence import ImageSpan, Sequence
+from vlplat.models.decoder_spec import DecoderSpec
 
 
 class Request:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, spec: DecoderSpec) -> None:
         self.job = job
         prompt = job.prompt
         self.images = {image.layout.key: image for image in prompt.images}
@@ -16,7 +17,9 @@ class Request:
             ImageSpan(image.layout.key, start, start + len(image.layout.token_ids))
             for image, start in zip(prompt.images, prompt.image_starts, strict=True)
         )
-        self.sequence = Sequence(job.id, list(prompt.token_ids), spans)
+        self.sequence = Sequence(
+            job.id, list(prompt.token_ids), spans, spec.base_stretch(len(prompt.token_ids))
+        )
         # Held from encoding until prefill ends, so that eviction from the encoder cache cannot undo them.
         self.features: dict[str, torch.Tensor] = {}
         self._placeholders = [

@@ -14,6 +14,7 @@ from vlplat.backends.native.scheduler import Chunk
 class Runner:
     def __init__(self, decoder: Decoder, blocks: int, block_size: int) -> None:
         self._decoder, self._block_size = decoder, block_size
+        self.spec = decoder.spec
         self._caches = decoder.new_cache(blocks * block_size)
 
     def run(self, chunks: Sequence[Chunk], requests: Mapping[str, Request]) -> dict[str, torch.Tensor]:
@@ -38,6 +39,10 @@ class Runner:
         ids = torch.tensor(token_ids)
         if image_rows:  # a placeholder's id may lie past the embedding table
             ids[torch.cat(image_rows)] = 0
+        stretch = None
+        if any(chunk.sequence.base_stretch != 1 for chunk in chunks):
+            each = [chunk.sequence.base_stretch for chunk in chunks for _ in range(chunk.start, chunk.end)]
+            stretch = torch.tensor(each, device=device)
         return Batch(
             ids.to(device),
             torch.from_numpy(np.concatenate(positions)).to(device),
@@ -45,4 +50,6 @@ class Runner:
             torch.tensor(logit_rows, dtype=torch.long, device=device),
             torch.cat(image_rows).to(device) if image_rows else None,
             torch.cat(features) if features else None,
+            stretch,
+            max(chunk.end for chunk in chunks),
         )

@@ -15,6 +15,7 @@ class Sequence:
     id: str
     tokens: list[int]  # the prompt, then the answer so far
     images: tuple[ImageSpan, ...] = ()
+    base_stretch: float = 1.0  # of RoPE. It follows from the prompt's length, and changes every key.
     computed: int = 0  # how many tokens have their keys and values in `blocks`
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)

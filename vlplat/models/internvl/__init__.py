@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
-    from vlplat.models.prompter import Prompter, Tensors
+    from vlplat.models.processor_prompter import ProcessorPrompter
+    from vlplat.models.prompter import Tensors
 
 
 class InternVL(Family):
@@ -20,7 +21,7 @@ class InternVL(Family):
     catalogue = read_catalogue(__name__)
     visible_tokens = ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>")
 
-    def fit_image(self, prompter: Prompter, picture: Image, limit: int, alone: bool) -> Tensors:
+    def fit_image(self, prompter: ProcessorPrompter, picture: Image, limit: int, alone: bool) -> Tensors:
         processor = prompter.processor.image_processor
         affordable = limit // prompter.processor.image_seq_length - 1  # one goes to the thumbnail
         tiles = max(1, min(processor.max_patches, affordable))

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
-    from vlplat.models.prompter import Prompter, Tensors
+    from vlplat.models.processor_prompter import ProcessorPrompter
+    from vlplat.models.prompter import Tensors
 
 _IMAGES_IN_SAMPLE = "batch_num_images"  # OneVision cuts an image into tiles only where this is 1
 
@@ -27,7 +28,7 @@ class Llava(Family):
         # Pixtral is stored as a "llava" too, but lays out and sizes its images in its own way.
         return super().recognises(config) and config.get("vision_config", {}).get("model_type") != "pixtral"
 
-    def fit_image(self, prompter: Prompter, picture: Image, limit: int, alone: bool) -> Tensors:
+    def fit_image(self, prompter: ProcessorPrompter, picture: Image, limit: int, alone: bool) -> Tensors:
         if prompter.config.model_type != "llava_onevision":
             return super().fit_image(prompter, picture, limit, alone)
         if alone and limit > 2 * prompter.processor.num_image_tokens:
@@ -39,7 +40,7 @@ class Llava(Family):
         first = {name: pair[name][:1] for name in ("pixel_values", "image_sizes", _IMAGES_IN_SAMPLE)}
         return first | {"input_ids": pair["input_ids"].chunk(2, dim=1)[0]}
 
-    def smallest_side(self, prompter: Prompter) -> int:
+    def smallest_side(self, prompter: ProcessorPrompter) -> int:
         return int(prompter.config.vision_config.image_size)
 
     def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
-    from vlplat.models.prompter import Prompter, Tensors
+    from vlplat.models.processor_prompter import ProcessorPrompter
+    from vlplat.models.prompter import Tensors
 
 
 class QwenVL(Family):
@@ -22,8 +23,9 @@ class QwenVL(Family):
     visible_tokens = tuple(
         f"<|{marker}_{edge}|>" for marker in ("object_ref", "box", "quad") for edge in ("start", "end")
     )
+    image_text = "<|vision_start|>{image}<|vision_end|>"
 
-    def fit_image(self, prompter: Prompter, picture: Image, limit: int, alone: bool) -> Tensors:
+    def fit_image(self, prompter: ProcessorPrompter, picture: Image, limit: int, alone: bool) -> Tensors:
         processor = prompter.processor.image_processor
         token_pixels = (processor.patch_size * processor.merge_size) ** 2
         most = min(processor.size["longest_edge"], limit * token_pixels)
@@ -37,7 +39,7 @@ class QwenVL(Family):
             most = max(token_pixels, int(most * min(0.9, limit / tokens)))
             least = min(least, most)
 
-    def image_grid(self, prompter: Prompter, inputs: Tensors) -> tuple[int, int]:
+    def image_grid(self, prompter: ProcessorPrompter, inputs: Tensors) -> tuple[int, int]:
         merge = prompter.processor.image_processor.merge_size
         _, rows, columns = inputs["image_grid_thw"][0].tolist()
         return rows // merge, columns // merge

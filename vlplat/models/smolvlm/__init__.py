@@ -13,15 +13,17 @@ if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
-    from vlplat.models.prompter import Prompter, Tensors
+    from vlplat.models.processor_prompter import ProcessorPrompter
+    from vlplat.models.prompter import Tensors
 
 
 class SmolVLM(Family):
     name = "smolvlm"
     model_types = native_model_types = ("idefics3", "smolvlm")
     catalogue = read_catalogue(__name__)
+    image_text = "{image}"
 
-    def fit_image(self, prompter: Prompter, picture: Image, limit: int, alone: bool) -> Tensors:
+    def fit_image(self, prompter: ProcessorPrompter, picture: Image, limit: int, alone: bool) -> Tensors:
         processor = prompter.processor.image_processor
         tile, longest = processor.max_image_size["longest_edge"], processor.size["longest_edge"]
         affordable = limit // prompter.processor.image_seq_len - 1  # one goes to the overview

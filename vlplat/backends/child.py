@@ -1,0 +1,67 @@
+"""A supervised child of the replica, in another environment, speaking JSON lines over its pipes."""
+
+import json
+import subprocess
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vlplat import system
+from vlplat.backends.environment import isolated_variables
+from vlplat.protocol.errors import VlplatError
+
+
+class Child:
+    """It must exit when its input ends, so that it cannot outlive the replica. Its errors go to our log."""
+
+    def __init__(self, name: str, command: Sequence[str], folder: Path, variables: Mapping[str, str]) -> None:
+        self._name, self._closing = name, False
+        self._sending = threading.Lock()
+        self._process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env=isolated_variables() | dict(variables),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+
+    def supervise(self) -> None:
+        """From now on the child's death is a thread's, which ends the replica, so that both start again."""
+
+        def watch() -> None:
+            self._process.wait()
+            if not self._closing:
+                raise self._ended()
+
+        threading.Thread(target=watch, name="child", daemon=True).start()
+
+    def send(self, **message: object) -> None:
+        """From any thread."""
+        with self._sending, suppress(BrokenPipeError):  # `receive` says how it ended
+            self._input.write(json.dumps(message).encode() + b"\n")
+            self._input.flush()
+
+    def receive(self) -> dict[str, Any]:
+        line = self._output.readline()
+        if not line.endswith(b"\n"):
+            raise self._ended()
+        message: dict[str, Any] = json.loads(line)
+        return message
+
+    def close(self) -> None:
+        self._closing = True
+        if self._process.poll() is None:
+            system.kill_descendants(self._process.pid)
+            self._process.kill()
+        self._process.wait()
+        self._output.close()
+        with suppress(BrokenPipeError):
+            self._input.close()
+
+    def _ended(self) -> VlplatError:
+        how = system.describe_exit(self._process.wait())
+        return VlplatError(f"{self._name} {how}. `vlplat logs` shows its last words.", 503, "replica_lost")

@@ -1,0 +1,1 @@
+"""A checkpoint's own Python, in an environment of its own."""

@@ -1,0 +1,82 @@
+"""What the backends that answer one request at a time have in common."""
+
+import logging
+import queue
+import threading
+from abc import abstractmethod
+
+import torch
+
+from vlplat.backends import hardware
+from vlplat.backends.base import Backend, Job, Setup
+from vlplat.protocol.chat import Failed
+from vlplat.protocol.errors import as_error, launch_error
+
+logger = logging.getLogger(__name__)
+
+
+class AbortedError(Exception):
+    pass
+
+
+class SerialBackend(Backend):
+    kernels = "torch"
+
+    def __init__(self, setup: Setup) -> None:
+        if setup.options.kv_cache is not None:
+            raise launch_error("Only the native backend has a KV pool to size. Leave out --kv-cache.")
+        self._setup = setup
+        self._jobs: dict[str, Job] = {}  # queued or running; an abort takes its job out
+        self._order: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._running = ""
+        self.notices = []
+        self._load()
+        self._thread = threading.Thread(target=self._serve, name="generate", daemon=True)
+        self._thread.start()
+
+    @abstractmethod
+    def _load(self) -> None: ...
+
+    @abstractmethod
+    def _generate(self, job: Job) -> None:
+        """Returns when the answer is finished, or raises."""
+
+    def submit(self, job: Job) -> None:
+        self._jobs[job.id] = job
+        self._order.put(job.id)
+
+    def abort(self, job_id: str) -> None:
+        self._jobs.pop(job_id, None)
+
+    def stats(self) -> dict[str, int]:
+        return {"requests": len({*list(self._jobs), self._running} - {""})}
+
+    def close(self) -> None:
+        for job_id in list(self._jobs):
+            self.abort(job_id)
+        self._order.put(None)
+        self._thread.join()
+
+    def _next_token(self, job: Job, logits: torch.Tensor) -> int:
+        token, events = job.answer.step(logits)
+        self._setup.emit([(job.id, event) for event in events])
+        return token
+
+    def _stop_if_aborted(self, *_: object) -> None:
+        if self._running not in self._jobs:
+            raise AbortedError
+
+    def _serve(self) -> None:
+        hardware.use_all_cores()
+        while (job_id := self._order.get()) is not None:
+            self._running = job_id
+            try:
+                if job := self._jobs.get(job_id):
+                    self._generate(job)
+            except AbortedError:
+                logger.debug("%s was aborted", job_id)
+            except Exception as error:
+                logger.exception("%s failed", job_id)
+                self._setup.emit([(job_id, Failed(as_error(error, "Generating")))])
+            self._jobs.pop(job_id, None)
+            self._running, job = "", None

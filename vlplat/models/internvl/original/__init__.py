@@ -1,0 +1,59 @@
+"""InternVL 1.5 to 3.5 in OpenGVLab's own format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vlplat.models.bundled_code import BundledCode
+from vlplat.models.family import Family
+from vlplat.models.internvl import InternVL
+from vlplat.models.internvl.original.config import decoder_name, pixel_statistics
+
+if TYPE_CHECKING:
+    from vlplat.models.blueprint import Blueprint
+    from vlplat.models.checkpoint import Checkpoint
+    from vlplat.models.prompter import Prompter
+
+_MODEL_TYPE = "internvl_chat"
+
+
+class InternVLChat(Family):
+    name = InternVL.name
+    visible_tokens = InternVL.visible_tokens
+    has_processor = False
+
+    def recognises(self, config: Mapping[str, Any]) -> bool:
+        """Models derived from it rename the type and keep the rest; their own code may run them."""
+        derived = {"auto_map", "llm_config", "vision_config", "template", "downsample_ratio"} <= set(config)
+        return config.get("model_type") == _MODEL_TYPE or derived
+
+    def prompter(self, checkpoint: Checkpoint, template: str | None = None) -> Prompter:
+        from vlplat.models.internvl.original.prompter import InternVLPrompter
+
+        return InternVLPrompter(self, checkpoint, template)
+
+    def native_refusal(self, checkpoint: Checkpoint) -> str | None:
+        from vlplat.models.internvl.original.blueprint import refusal
+
+        if checkpoint.model_type != _MODEL_TYPE:
+            return f"it does not know how {checkpoint.model_type!r} differs from InternVL"
+        return refusal(checkpoint)
+
+    def blueprint(self, checkpoint: Checkpoint) -> Blueprint:
+        from vlplat.models.internvl.original.blueprint import InternVLBlueprint
+
+        return InternVLBlueprint(self, checkpoint)
+
+    def bundled_code(self, checkpoint: Checkpoint) -> BundledCode:
+        from vlplat.models.internvl.original.prompter import stand_in_template
+
+        newer = decoder_name(checkpoint).startswith(("Qwen3", "GptOss"))  # InternVL3.5's
+        mean, deviation = pixel_statistics(checkpoint)
+        return BundledCode(
+            Path(__file__).with_name("driver.py"),
+            "4.55.0" if newer else "4.37.2",
+            template=stand_in_template(checkpoint),
+            settings={"mean": mean, "deviation": deviation},
+        )

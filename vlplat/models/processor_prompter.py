@@ -1,0 +1,91 @@
+"""Prompts for a checkpoint in transformers format, through its own processor and template."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from PIL.Image import Image
+from transformers import AutoProcessor
+
+from vlplat.models.checkpoint import Checkpoint
+from vlplat.models.pretrained import load_config, model_context
+from vlplat.models.prompter import ImageLayout, Prompt, Prompter, Tensors
+from vlplat.models.text.tokenizer import FastTokenizer
+from vlplat.protocol.errors import launch_error
+
+if TYPE_CHECKING:
+    from vlplat.models.family import Family
+
+_TEXT_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
+
+
+class ProcessorPrompter(Prompter):
+    def __init__(self, family: Family, checkpoint: Checkpoint, template: str | None) -> None:
+        self.config = load_config(checkpoint)
+        self.processor = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        pretrained = getattr(self.processor, "tokenizer", None)
+        if pretrained is None or not hasattr(pretrained, "backend_tokenizer"):
+            raise launch_error(
+                f"{checkpoint.folder} gives no image processor with a fast tokenizer. "
+                "Check that it has a preprocessor_config.json and a tokenizer.json."
+            )
+        self.context = model_context(self.config)
+        self.image_token = str(getattr(self.processor, "image_token", None) or "")
+        self.placeholder_id = getattr(self.config, "image_token_id", None)
+        placeholder = pretrained.added_tokens_decoder.get(self.placeholder_id, "")
+        tokenizer = FastTokenizer(pretrained, {self.image_token, str(placeholder)}, family.visible_tokens)
+
+        own = template or self.processor.chat_template or pretrained.chat_template
+        source = (own["default"] if isinstance(own, dict) else own) or self._missing_template(checkpoint)
+        stated = checkpoint.stop_ids(getattr(self.config.get_text_config(), "eos_token_id", None))
+        super().__init__(family, tokenizer, source, {*stated, pretrained.eos_token_id} - {None})
+        if not own:
+            self.notices.append(
+                "The checkpoint has no chat template, so it is given the messages' bare text."
+            )
+
+    def preprocess(self, *pictures: Image, **options: Any) -> Tensors:
+        """The processor's output for these pictures, with no text around them."""
+        return self._process(self.image_token * len(pictures), pictures, False, **options)
+
+    def count_image_tokens(self, inputs: Tensors) -> int:
+        return inputs["input_ids"][0].tolist().count(self.placeholder_id)
+
+    def prepare_image(self, key: str, picture: Image, limit: int, alone: bool) -> tuple[ImageLayout, Tensors]:
+        inputs = self.family.fit_image(self, picture, limit, alone)
+        pixels = {name: tensor for name, tensor in inputs.items() if name not in _TEXT_INPUTS}
+        # Shapes, grids and sizes tell one way of processing a picture from another.
+        variant = [tensor.tolist() if tensor.numel() <= 8 else tensor.shape for tensor in pixels.values()]
+        token_ids = tuple(inputs["input_ids"][0].tolist())
+        grid = self.family.image_grid(self, inputs)
+        return ImageLayout(f"{key} {variant}", token_ids, self.count_image_tokens(inputs), grid), pixels
+
+    def model_inputs(self, prompt: Prompt) -> Tensors:
+        """What transformers' `generate` takes for this prompt."""
+        input_ids = torch.tensor([prompt.token_ids])
+        inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+        if "mm_token_type_ids" in self.processor.model_input_names:
+            inputs["mm_token_type_ids"] = torch.tensor(
+                [[int(id_ == self.placeholder_id) for id_ in prompt.token_ids]]
+            )
+        if prompt.images:
+            inputs |= self.family.join_images([image.load_inputs() for image in prompt.images])
+        return inputs
+
+    def _process(self, text: str, pictures: Sequence[Image], special_tokens: bool, **options: Any) -> Tensors:
+        inputs = self.processor(
+            text=[text],
+            images=[list(pictures)] if pictures else None,
+            return_tensors="pt",
+            add_special_tokens=special_tokens,
+            **options,
+        )
+        return dict(inputs)
+
+    def _missing_template(self, checkpoint: Checkpoint) -> str:
+        raise launch_error(
+            f"{checkpoint.folder} has no chat template. Give one with --chat-template, or copy "
+            "chat_template.jinja (or .json) there from the model that it was trained from."
+        )

@@ -1,0 +1,48 @@
+"""The first Qwen-VL and Qwen-VL-Chat, which exist only in their makers' own format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vlplat.models.bundled_code import BundledCode
+from vlplat.models.family import Family
+from vlplat.models.qwen_vl import QwenVL
+
+if TYPE_CHECKING:
+    from vlplat.models.blueprint import Blueprint
+    from vlplat.models.checkpoint import Checkpoint
+    from vlplat.models.prompter import Prompter
+
+
+class QwenVLChat(Family):
+    name = QwenVL.name
+    visible_tokens = ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>")
+    image_text = "Picture {number}: {image}\n"
+    has_processor = False
+
+    def recognises(self, config: Mapping[str, Any]) -> bool:
+        """The model type is shared with text-only Qwen, and renamed by models derived from this one."""
+        return isinstance(config.get("visual"), dict) and "image_start_id" in config["visual"]
+
+    def prompter(self, checkpoint: Checkpoint, template: str | None = None) -> Prompter:
+        from vlplat.models.qwen_vl.original.prompter import QwenPrompter
+
+        return QwenPrompter(self, checkpoint, template)
+
+    def native_refusal(self, checkpoint: Checkpoint) -> str | None:
+        if checkpoint.model_type != "qwen":
+            return f"it does not know how {checkpoint.model_type!r} differs from Qwen-VL"
+        for name, usual in (("rotary_pct", 1), ("scale_attn_weights", True)):
+            if checkpoint.config.get(name, usual) != usual:
+                return f"it has no decoder with {name} {checkpoint.config[name]}"
+        return None
+
+    def blueprint(self, checkpoint: Checkpoint) -> Blueprint:
+        from vlplat.models.qwen_vl.original.blueprint import QwenBlueprint
+
+        return QwenBlueprint(checkpoint)
+
+    def bundled_code(self, checkpoint: Checkpoint) -> BundledCode:
+        return BundledCode(Path(__file__).with_name("driver.py"), "4.32.0")

@@ -1,0 +1,80 @@
+"""A checkpoint in transformers format: its own model serves as the encoder, with no decoder layers."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vlplat.models.blueprint import Blueprint, Ends, ReadTensor
+from vlplat.models.checkpoint import Checkpoint
+from vlplat.models.decoder_spec import decoder_spec
+from vlplat.models.pretrained import load_config, load_model
+from vlplat.models.weights.files import Shape
+from vlplat.models.weights.layers import LayerNames
+
+if TYPE_CHECKING:
+    from vlplat.models.family import Family
+
+_LAYER_PREFIXES = (
+    "model.language_model.layers.",
+    "language_model.model.layers.",
+    "language_model.layers.",
+    "model.text_model.layers.",
+    "model.layers.",
+)
+
+
+class TransformersBlueprint(Blueprint):
+    def __init__(self, family: Family, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._family, self._config = family, load_config(checkpoint)
+        self.spec = decoder_spec(self._config.get_text_config(), family.rope_axes)
+
+    def layer_names(self, stored: Mapping[str, Shape]) -> LayerNames:
+        used = (prefix for prefix in _LAYER_PREFIXES if any(name.startswith(prefix) for name in stored))
+        return LayerNames(next(used, _LAYER_PREFIXES[0]))
+
+    def load_ends(
+        self, stored: Mapping[str, Shape], read: ReadTensor, device: torch.device, dtype: torch.dtype
+    ) -> Ends:
+        tensors = {name: read(name) for name in stored}
+        with _without_load_report():  # transformers places them by its own renaming and tying rules
+            shell = load_model(tensors, self.shell_config(), device, dtype)
+
+        def take_head() -> torch.Tensor:
+            head: torch.Tensor = shell.get_output_embeddings().weight.data
+            shell.set_output_embeddings(None)
+            return head
+
+        embedding, final_norm = shell.get_input_embeddings().weight, shell.get_decoder().norm.weight
+        return Ends(
+            embedding.data, final_norm.data, take_head, shell, partial(self._family.encode_image, shell)
+        )
+
+    def shell_config(self) -> Any:
+        config = copy.deepcopy(self._config)
+        text = config.get_text_config()
+        text.num_hidden_layers = 0
+        if getattr(text, "layer_types", None):
+            text.layer_types = []
+        for part in (config, text):
+            vars(part).pop("quantization_config", None)
+        return config
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """`load_model` checks what matters in the report."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,1 @@
+"""Reading a checkpoint's tensors: files, quantisation formats, and the decoder's layers."""

@@ -1,0 +1,96 @@
+"""A checkpoint's weight files, safetensors or pickle: every tensor's shape at once, its data when asked."""
+
+import pickle
+import threading
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from vlplat.models.checkpoint import Checkpoint, missing_weights, name_some
+from vlplat.protocol.errors import VlplatError, launch_error
+
+Shape = tuple[int, ...]
+
+# Buffers that older versions of transformers saved, and that follow from the config.
+_DERIVED = (".inv_freq", ".masked_bias")
+
+
+class WeightFiles:
+    """Thread-safe. At most one pickle shard is open, and no tensor that `read` returns keeps it alive."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.shapes: dict[str, Shape] = {}
+        self._paths: dict[str, Path] = {}
+        self._lock = threading.Lock()
+        self._open: tuple[Path, dict[str, torch.Tensor]] | None = None
+        for path in checkpoint.weight_files():
+            for name, shape in _read_shapes(path).items():
+                if not name.endswith(_DERIVED):
+                    self.shapes[name], self._paths[name] = shape, path
+
+    def read(self, name: str) -> torch.Tensor:
+        path = self._paths[name]
+        if path.suffix == ".safetensors":
+            with safe_open(path, framework="pt") as file:
+                tensor: torch.Tensor = file.get_tensor(name)
+                return tensor.clone()
+        with self._lock:
+            if self._open is None or self._open[0] != path:
+                self._open = None  # freed before the next is read
+                self._open = path, _unpickle(path, "cpu")
+            return self._open[1][name].clone(memory_format=torch.contiguous_format)
+
+    def close(self) -> None:
+        self._open = None
+
+
+def check_shapes(stored: Mapping[str, Shape], expected: Mapping[str, Shape]) -> None:
+    """A tensor left over means a different model, whose answers would be wrong without any error."""
+    if missing := [name for name in expected if name not in stored]:
+        raise missing_weights(missing)
+    if wrong := [name for name, shape in expected.items() if stored[name] != shape]:
+        raise launch_error(
+            f"The weights {name_some(wrong)} differ in shape from what config.json describes: the first is "
+            f"{list(stored[wrong[0]])}, not {list(expected[wrong[0]])}. Check that the two belong together."
+        )
+    if unknown := [name for name in stored if name not in expected]:
+        raise launch_error(
+            f"The weights {name_some(unknown)} are no part of the model that config.json describes. Merge "
+            "any adapter into it; if its own Python adds them, launch it with --backend remote-code."
+        )
+
+
+def _read_shapes(path: Path) -> dict[str, Shape]:
+    if path.suffix != ".safetensors":
+        return {name: tuple(tensor.shape) for name, tensor in _unpickle(path, "meta").items()}
+    try:
+        with safe_open(path, framework="pt") as file:
+            return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise _damaged(path, error) from error
+
+
+def _unpickle(path: Path, device: str) -> dict[str, torch.Tensor]:
+    try:
+        mapped = device != "meta" and zipfile.is_zipfile(path)  # torch's oldest format cannot be mapped
+        content = torch.load(path, map_location=device, weights_only=True, mmap=mapped)
+    except pickle.UnpicklingError as error:
+        raise launch_error(
+            f"{path} is damaged, or holds more than tensors: loading it in full could run any code. "
+            "Fetch it again, or convert it to safetensors on a machine where you trust it."
+        ) from error
+    except (RuntimeError, EOFError, OSError, ValueError, LookupError) as error:
+        raise _damaged(path, error) from error
+    if not isinstance(content, dict) or not all(map(torch.is_tensor, content.values())):
+        raise launch_error(f"{path} is not a mapping of names to tensors. Save the model's state dict there.")
+    return content
+
+
+def _damaged(path: Path, error: Exception) -> VlplatError:
+    return launch_error(
+        f"{path} cannot be read ({type(error).__name__}: {error}). It may be cut short, or a Git LFS "
+        "pointer. Fetch it again."
+    )
