@@ -11,10 +11,11 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(kind)` is the folder of a tiny checkpoint of that architecture. Copy it before changing it."""
+    from tests.support.original import RECIPES
     from tests.support.tiny import build
 
     root = tmp_path_factory.mktemp("tiny")
-    return functools.cache(lambda kind: build(kind, root / kind))
+    return functools.cache(lambda kind: RECIPES.get(kind, functools.partial(build, kind))(root / kind))
 
 
 @pytest.fixture(scope="session")

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.local import LocalModel, Oracle, assert_same, says
-from vlplat.models import pretrained
+from tests.support.original import change_json
 from vlplat.protocol.errors import VlplatError
 
 either_backend = pytest.mark.parametrize("backend", ["native", "transformers"])
@@ -27,12 +28,6 @@ def change_weight(folder, ending, change):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def change_json(path, change):
-    content = json.loads(path.read_text())
-    change(content)
-    path.write_text(json.dumps(content))
-
-
 @either_backend
 @pytest.mark.parametrize("name", ["layers.1.mlp.up_proj.weight", "layers.0.mlp.fc1.weight", "lm_head.weight"])
 @pytest.mark.parametrize(
@@ -46,24 +41,23 @@ def test_bad_weight_is_named(folder, backend, name, change):
 
 @either_backend
 def test_tensor_left_on_meta_is_named(folder, backend, monkeypatch):
-    load = pretrained.AutoModelForImageTextToText.from_pretrained
+    load = transformers.LlavaForConditionalGeneration.from_pretrained
 
     def leave_a_buffer(*arguments, **options):
         model, report = load(*arguments, **options)
         model.model.vision_tower.register_buffer("table", torch.empty(3, device="meta"), persistent=False)
         return model, report
 
-    monkeypatch.setattr(pretrained.AutoModelForImageTextToText, "from_pretrained", leave_a_buffer)
+    monkeypatch.setattr(transformers.LlavaForConditionalGeneration, "from_pretrained", leave_a_buffer)
     with pytest.raises(VlplatError, match=r"vision_tower\.table were left on the meta device"):
         LocalModel(folder, backend=backend)
 
 
 def test_auto_says_why_it_passed_over_native(folder):
-    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
-    (folder / "model.safetensors").unlink()
+    change_json(folder / "config.json", lambda config: config["text_config"].update(hidden_act="gelu"))
     with LocalModel(folder) as model:
         assert model.runtime.loaded.backend == "transformers"
-        assert "safetensors files only" in model.runtime.loaded.notices[0]
+        assert "decoder with gelu" in model.runtime.loaded.notices[0]
         assert_same(model.ask(says("Hello.")), Oracle(folder).generate([says("Hello.")]))
 
 
@@ -71,7 +65,7 @@ def test_auto_says_why_it_passed_over_native(folder):
     ("kind", "options", "message"),
     [
         ("qwen3_vl_moe", {"backend": "native"}, "no decoder for 'qwen3_vl_moe'.*--backend auto"),
-        ("llava", {"backend": "nativ"}, "no backend 'nativ'.*native, transformers"),
+        ("llava", {"backend": "nativ"}, "no backend 'nativ'.*native, .*transformers"),
         ("llava", {"devices": "cuda:99"}, "has no cuda:99.*cpu"),
         ("llava", {"context": 5000}, "longer than the model's 4,096"),
         ("llava", {"backend": "transformers", "kv_cache": "1GiB"}, "Leave out --kv-cache"),

@@ -1,24 +1,15 @@
-import functools
 import shutil
 
 import pytest
 from PIL import Image
 from transformers import AutoTokenizer
 
-from tests.support.local import LocalModel, request, says
+from tests.support.local import LocalModel, prompter_of, request, says
 from tests.support.photos import encoded, photo
 from tests.support.tiny import NATIVE
-from vlplat.models.checkpoint import Checkpoint
-from vlplat.models.registry import load_registry
 from vlplat.protocol.errors import VlplatError
 
 CAT, CUP = photo("chelsea", (200, 120)), photo("coffee", (200, 120))
-
-
-@functools.cache
-def prompter_of(folder):
-    checkpoint = Checkpoint(folder)
-    return load_registry().family_of(checkpoint.config).prompter(checkpoint)
 
 
 @pytest.fixture

@@ -1,12 +1,14 @@
-"""Checkpoints in the real formats, through the real server, against answers recorded from transformers."""
+"""Checkpoints in the real formats, through the real server, against answers from their makers' code."""
 
 import subprocess
 import sys
 
 import pytest
 
+ORIGINAL = ["qwen-vl-chat", "internvl-qwen2", "internvl-internlm2"]
 
-@pytest.mark.parametrize("case", ["qwen2.5-vl", "qwen3-vl", "llava-1.5", "llava-next"])
+
+@pytest.mark.parametrize("case", [*ORIGINAL, "qwen2.5-vl", "qwen3-vl", "llava-1.5", "llava-next"])
 def test_recorded_answers(site, shared, reference, case):
     site.launch(reference(case), case, backend="native", dtype="float32")
     try:

@@ -1,6 +1,7 @@
 """A runtime in the test's own process, and transformers' `generate` to hold it against."""
 
 import asyncio
+import functools
 import io
 import itertools
 import queue
@@ -12,10 +13,18 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from vlplat.backends.runtime import Runtime
+from vlplat.models.checkpoint import Checkpoint
+from vlplat.models.registry import load_registry
 from vlplat.protocol.chat import ChatRequest, Delta, Failed, ImagePart, Message, Sampling
 from vlplat.protocol.models import Launch, LaunchOptions
 
 _ids = itertools.count()
+
+
+@functools.cache
+def prompter_of(folder, template=None):
+    checkpoint = Checkpoint(folder)
+    return load_registry().family_of(checkpoint.config).prompter(checkpoint, template)
 
 
 def says(*parts, role="user", low_detail=False):
@@ -43,10 +52,10 @@ class Result:
 
 
 class LocalModel:
-    def __init__(self, folder, **options):
+    def __init__(self, folder, allow_remote_code=False, **options):
         self.events = queue.SimpleQueue()
         launch = Launch(folder.name, str(folder), LaunchOptions(**{"devices": "cpu"} | options))
-        self.runtime = Runtime(launch, folder, self.events.put)
+        self.runtime = Runtime(launch, folder, self.events.put, allow_remote_code)
         self.backend = self.runtime.backend
 
     def __enter__(self):
@@ -123,6 +132,9 @@ class Oracle:
 
 
 def assert_same(result, expected):
+    """`expected` comes from the oracle, or from another model."""
+    if isinstance(expected, Result):
+        expected = Expected(expected.end.prompt_tokens, expected.ids, expected.logprobs)
     assert not isinstance(result.end, Failed), result.end
     assert result.end.prompt_tokens == expected.prompt_tokens
     assert result.ids == expected.ids

@@ -222,7 +222,7 @@ _RECIPES = {"qwen": _qwen, "inte": _internvl, "llav": _llava, "vipl": _llava, "i
 _RECIPES |= {"smol": _smolvlm, "gemm": _gemma3}
 
 
-def _draw(name, shape):
+def draw(name, shape):
     """Activations near unit size and peaked attention, so that images and positions move the answer."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
     if name.endswith("bias"):
@@ -241,7 +241,7 @@ def build(kind, folder, generation_config=None):
     config, processor = _RECIPES[kind[:4]](kind)
     model = tf.AutoModelForImageTextToText.from_config(config)
     for name, parameter in model.named_parameters():
-        parameter.data = _draw(name, parameter.shape)
+        parameter.data = draw(name, parameter.shape)
     # Control tokens, and ids with no token, never win: an answer runs its full length, and is all text.
     first_special = processor.tokenizer.convert_tokens_to_ids("<|im_start|>")
     model.get_output_embeddings().weight.data[first_special:] *= 0.05

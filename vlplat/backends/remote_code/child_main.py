@@ -51,8 +51,10 @@ class Pipe:
 class Session:
     def __init__(self, pipe: Pipe) -> None:
         import torch
-        import transformers
+        import transformers.dynamic_module_utils
 
+        # Asked whether to trust some code, old versions set an alarm that can go off in a later request.
+        transformers.dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0
         self._pipe, launch = pipe, pipe.launch
         self._driver = runpy.run_path(launch["driver"])
         self._request_id, self._steps, self._prompt_tokens = "", 0, 0

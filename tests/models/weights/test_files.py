@@ -1,0 +1,77 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import original
+from tests.support.local import LocalModel, Oracle, assert_same, says
+from tests.support.photos import photo
+from tests.support.quantize import copy_with, read_tensors
+from vlplat.models.checkpoint import Checkpoint
+from vlplat.models.weights import files
+from vlplat.protocol.errors import VlplatError
+
+CHAT = [says(photo("chelsea", (200, 120)), "Describe.")]
+
+
+@pytest.mark.parametrize("zipped", [True, False], ids=["zip", "oldest format"])
+def test_pickle_shards_run_on_native(tiny, tmp_path, zipped):
+    folder = shutil.copytree(
+        tiny("llava"), tmp_path / "llava", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    tensors = read_tensors(tiny("llava"))
+    tensors["language_model.model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+    original.save_pickles(folder, tensors, 3, _use_new_zipfile_serialization=zipped)
+    with LocalModel(folder) as model:
+        assert model.runtime.loaded.backend == "native"
+        assert_same(model.ask(*CHAT), Oracle(tiny("llava")).generate(CHAT))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_one_shard_is_mapped_at_a_time_and_none_once_loaded(tmp_path, monkeypatch):
+    folder = original.qwen(tmp_path / "qwen", shards=5)
+
+    def mapped():
+        with open("/proc/self/maps") as maps:  # noqa: PTH123
+            return {line.split()[-1] for line in maps if str(folder) in line}
+
+    def read(self, name):
+        tensor = real(self, name)
+        counts.append(len(mapped()))
+        return tensor
+
+    real, counts = files.WeightFiles.read, []
+    monkeypatch.setattr(files.WeightFiles, "read", read)
+    monkeypatch.setattr("vlplat.backends.native.decoder._LOADERS", 1)  # the map is not read atomically
+    with LocalModel(folder):
+        assert max(counts) == 1
+        assert not mapped()
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return subprocess.call, ([sys.executable, "-c", f"open({str(self.path)!r}, 'w')"],)
+
+
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_pickle_that_would_run_code_is_refused(tiny, tmp_path, backend):
+    tensors = read_tensors(tiny("llava")) | {"trap": Trap(tmp_path / "sprung")}
+    with pytest.raises(VlplatError, match=r"00002\.bin is damaged, or holds more than tensors"):
+        LocalModel(copy_with(tiny("llava"), tmp_path / "llava", tensors, pickled=True), backend=backend)
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize("kind", ["qwen", "internvl_chat"])
+@pytest.mark.parametrize("keep", [0, 0.5, None], ids=["empty", "cut short", "LFS pointer"])
+def test_damaged_file_is_named(tiny, tmp_path, kind, keep):
+    checkpoint = Checkpoint(shutil.copytree(tiny(kind), tmp_path / kind))
+    path = checkpoint.weight_files()[-1]
+    data = path.read_bytes()
+    path.write_bytes(b"version 1\noid sha256:0\nsize 1\n" if keep is None else data[: int(keep * len(data))])
+    with pytest.raises(VlplatError, match=rf"{path.name} .*Fetch it again"):
+        files.WeightFiles(checkpoint)
