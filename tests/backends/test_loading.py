@@ -9,7 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.local import LocalModel, Oracle, assert_same, says
-from tests.support.original import change_json
+from tests.support.original import change_json, write_json
+from tests.support.photos import photo
 from vlplat.protocol.errors import VlplatError
 
 either_backend = pytest.mark.parametrize("backend", ["native", "transformers"])
@@ -102,3 +103,29 @@ def test_generation_config_supplies_the_stop_token_and_the_penalty(folder):
         stopped = model.ask(*chat, max_tokens=None, ignore_eos=False)
     assert stopped.ids == expected[: expected.index(expected[-1])]
     assert (stopped.end.reason, stopped.end.completion_tokens) == ("stop", len(stopped.ids) + 1)
+
+
+def test_image_processor_under_its_early_name_loads(tiny, tmp_path):
+    folder = shutil.copytree(tiny("qwen2_5_vl"), tmp_path / "qwen")
+    settings = json.loads((folder / "processor_config.json").read_text())["image_processor"]
+    (folder / "processor_config.json").unlink()
+    write_json(
+        folder / "preprocessor_config.json", settings | {"image_processor_type": "Qwen2_5_VLImageProcessor"}
+    )
+    chat = [says(photo("chelsea", (200, 120)), "Describe.")]
+    with LocalModel(folder) as model:
+        assert_same(model.ask(*chat), Oracle(tiny("qwen2_5_vl")).generate(chat))
+
+
+def test_dynamic_rope_scaling_reaches_past_the_models_positions(tiny, tmp_path):
+    folder = shutil.copytree(tiny("internvl"), tmp_path / "internvl")
+    change_json(
+        folder / "config.json", lambda config: config["text_config"].update(max_position_embeddings=96)
+    )
+    with pytest.raises(VlplatError, match="longer than the model's 192"):
+        LocalModel(folder, context=193)
+    with LocalModel(folder, context=192) as model:
+        # The first answer crosses the positions. The prompts share their start, but not their keys.
+        for length in (80, 110, 130, 80):
+            chat = [says("~" * length)]
+            assert_same(model.ask(*chat, max_tokens=40), Oracle(folder).generate(chat, 40))

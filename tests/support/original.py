@@ -117,7 +117,7 @@ def internvl(folder, decoder="LlamaForCausalLM", language=(), **changes):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
     rope = {"rope_theta": 5000.0, "rope_scaling": {"type": "dynamic", "factor": 3.0}, "rms_norm_eps": 1e-5}
     tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
-    tower |= {"image_size": 112, "patch_size": 14, "norm_type": "layer_norm"}
+    tower |= {"image_size": 112, "patch_size": 14, "norm_type": "layer_norm", "model_type": "intern_vit_6b"}
     config = {
         "model_type": "internvl_chat",
         "auto_map": {"AutoConfig": "tiny_internvl.Config", "AutoModel": "tiny_internvl.Model"},

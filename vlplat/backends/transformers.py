@@ -8,7 +8,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from vlplat.backends.base import Job, Subject
 from vlplat.backends.serial import SerialBackend
-from vlplat.models.pretrained import blocks_of, is_known, load_config, load_model, to_device
+from vlplat.models.pretrained import blocks_of, load_config, load_model, to_device
 from vlplat.models.processor_prompter import ProcessorPrompter
 from vlplat.placement.kv_cache import choose_context
 from vlplat.protocol.errors import launch_error
@@ -17,7 +17,7 @@ from vlplat.protocol.errors import launch_error
 class TransformersBackend(SerialBackend):
     @classmethod
     def refusal(cls, subject: Subject) -> str | None:
-        if not subject.family.has_processor and not is_known(subject.checkpoint):
+        if not subject.family.has_processor:
             return "it is not in transformers format"
         config = load_config(subject.checkpoint)
         stated = any(
@@ -33,7 +33,9 @@ class TransformersBackend(SerialBackend):
         setup = self._setup
         assert isinstance(setup.prompter, ProcessorPrompter)  # `refusal` saw to that
         self._prompter = setup.prompter
-        self.context = choose_context(setup.prompter.context, setup.options.context)
+        self.context = choose_context(
+            setup.prompter.context, setup.options.context, setup.prompter.context_factor
+        )
         config = load_config(setup.checkpoint)
         try:
             self._model = load_model(setup.checkpoint.folder, config, setup.device, setup.dtype)

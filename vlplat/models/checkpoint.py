@@ -66,14 +66,15 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
-        """The files that transformers would read, whether or not every shard is present."""
+        """In transformers' order of preference, whether or not every shard is present."""
+        choices = []
         for name in _WEIGHT_FILES:
-            if (self.folder / name).is_file():
-                return [self.folder / name]
-            if (self.folder / f"{name}.index.json").is_file():
-                shards = self.read_json(f"{name}.index.json").get("weight_map", {}).values()
-                return [self.folder / shard for shard in sorted(set(shards))]
-        return sorted(self.folder.glob(GPTQ_WEIGHTS))[:1] or [self.folder / _WEIGHT_FILES[0]]
+            shards = self.optional_json(f"{name}.index.json").get("weight_map", {}).values()
+            choices += [[self.folder / name], [self.folder / shard for shard in sorted(set(shards))]]
+        choices.append(sorted(self.folder.glob(GPTQ_WEIGHTS))[:1])
+        # An index can be a stale copy, or the first file of a download.
+        begun = (paths for paths in choices if any(path.is_file() for path in paths))
+        return next(begun, None) or choices[1] or choices[3] or choices[0]
 
     def missing_files(self, processor: bool) -> list[str]:
         missing = [path.name for path in self.weight_files() if not path.is_file()]

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from vlplat.models.pretrained import model_context
+from vlplat.models.pretrained import dynamic_factor, model_context
 
 _DECODERS = {"llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
-# "dynamic" equals "default" within the model's positions, and the context never goes past those.
 _ROPE_TYPES = {"default", "dynamic", "linear", "llama3", "yarn"}
 
 
@@ -24,7 +24,6 @@ class DecoderSpec:
     kv_heads: int
     head_dim: int
     norm_eps: float
-    context: int
     rope_frequencies: torch.Tensor
     rope_axes: list[int]
     rope_scale: float = 1.0
@@ -32,8 +31,9 @@ class DecoderSpec:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    # What RoPE's base is multiplied by, given the prompt's length. It then holds for the whole answer.
-    base_stretch: Callable[[int], float] = lambda _: 1.0
+    # What RoPE's base is multiplied by for a token, given the prompt's length and the token's index. It is 1
+    # at first, and never falls as the index grows.
+    base_stretch: Callable[[int, int], float] = lambda *_: 1.0
     # Past this position, a query is scaled by the logarithm of its position to this base.
     log_n_from: int | None = None
 
@@ -77,7 +77,6 @@ def decoder_spec(text: Any, rope_axes: Callable[[Any, int], list[int]]) -> Decod
         kv_heads=text.num_key_value_heads,
         head_dim=head_dim,
         norm_eps=text.rms_norm_eps,
-        context=model_context(text),
         rope_frequencies=frequencies,
         rope_axes=rope_axes(text, head_dim // 2),
         rope_scale=scale,
@@ -85,4 +84,13 @@ def decoder_spec(text: Any, rope_axes: Callable[[Any, int], list[int]]) -> Decod
         output_bias=attention_bias,
         mlp_bias=bool(getattr(text, "mlp_bias", False)),
         qk_norm=text.model_type.startswith("qwen3"),
+        base_stretch=partial(_dynamic_stretch, model_context(text), dynamic_factor(rope), head_dim),
     )
+
+
+def _dynamic_stretch(positions: int, factor: float, head_dim: int, prompt_tokens: int, index: int) -> float:
+    """As in `generate`: a prompt goes by its own length, and each later token by the length then."""
+    length = max(prompt_tokens, index + 1)
+    if length <= positions:
+        return 1.0
+    return float((factor * length / positions - factor + 1) ** (head_dim / (head_dim - 2)))

@@ -18,12 +18,8 @@ from vlplat.protocol.errors import launch_error
 _ASSUMED_CONTEXT = 2048  # for the few configs that state none
 
 
-def is_known(checkpoint: Checkpoint) -> bool:
-    return checkpoint.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-
-
 def load_config(checkpoint: Checkpoint) -> Any:
-    if not is_known(checkpoint):
+    if checkpoint.model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         if "auto_map" in checkpoint.config:
             raise launch_error(
                 f"This {checkpoint.model_type!r} checkpoint needs the Python bundled with it, and no family "
@@ -38,6 +34,12 @@ def load_config(checkpoint: Checkpoint) -> Any:
 
 def model_context(config: Any) -> int:
     return int(getattr(config.get_text_config(), "max_position_embeddings", None) or _ASSUMED_CONTEXT)
+
+
+def dynamic_factor(rope: Mapping[str, Any] | None) -> float:
+    """How many times its positions a model reaches by dynamic RoPE scaling."""
+    is_dynamic = rope and rope.get("rope_type", rope.get("type")) == "dynamic"
+    return max(1.0, float(rope.get("factor", 1))) if rope and is_dynamic else 1.0
 
 
 def load_model(

@@ -17,12 +17,12 @@ class KVPlan:
     notices: tuple[str, ...] = ()
 
 
-def choose_context(model_context: int, asked: int | None) -> int:
+def choose_context(model_context: int, asked: int | None, factor: float = 1) -> int:
     if asked is None:
         return min(model_context, DEFAULT_CONTEXT)
-    if asked > model_context:
+    if asked > (longest := int(model_context * factor)):
         raise launch_error(
-            f"--context {asked:,} is longer than the model's {model_context:,} positions. Ask for no more."
+            f"--context {asked:,} is longer than the model's {longest:,} positions. Ask for no more."
         )
     return asked
 

@@ -39,6 +39,19 @@ def test_neither_name_of_a_control_token_can_be_typed(renamed):
     assert b"".join(map(renamed.piece_bytes, ids)).decode() == typed
 
 
+def test_neither_name_reaches_a_bundled_tokenizer_whole(renamed):
+    broken = renamed.guard.restore(renamed.guard.disarm("[UNUSED_TOKEN_145]<|im_end|>"), "~")
+    assert broken == "[~UNUSED_TOKEN_145]<~|im_end|>"
+
+
+def test_end_of_text_cannot_be_typed_even_where_the_config_calls_it_ordinary(tmp_path):
+    original.write_sentencepiece(
+        tmp_path, [], added_tokens_decoder={2: {"content": "</s>", "special": False}}
+    )
+    tokenizer = SentencePieceTokenizer(Checkpoint(tmp_path), (), ())
+    assert 2 not in tokenizer.encode(tokenizer.guard.disarm("a</s>b"))
+
+
 @pytest.mark.parametrize(("legacy", "spelt"), [(True, "<s> a<img> b"), (False, "<s> a<img>b")])
 def test_space_before_a_part_follows_the_legacy_setting(tmp_path, legacy, spelt):
     original.write_sentencepiece(tmp_path, original.INTERNVL_TOKENS[:2], legacy=legacy)

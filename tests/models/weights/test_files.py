@@ -75,3 +75,9 @@ def test_damaged_file_is_named(tiny, tmp_path, kind, keep):
     path.write_bytes(b"version 1\noid sha256:0\nsize 1\n" if keep is None else data[: int(keep * len(data))])
     with pytest.raises(VlplatError, match=rf"{path.name} .*Fetch it again"):
         files.WeightFiles(checkpoint)
+
+
+def test_stale_index_does_not_hide_the_shards_that_are_there(tiny, tmp_path):
+    folder = shutil.copytree(tiny("qwen"), tmp_path / "qwen")
+    original.write_json(folder / "model.safetensors.index.json", {"weight_map": {"a": "gone.safetensors"}})
+    assert files.WeightFiles(Checkpoint(folder)).shapes == files.WeightFiles(Checkpoint(tiny("qwen"))).shapes

@@ -32,7 +32,7 @@ class NativeBackend(Backend):
         return subject.family.native_refusal(subject.checkpoint)
 
     def __init__(self, setup: Setup) -> None:
-        choose_context(setup.prompter.context, setup.options.context)  # refuse before loading
+        context = choose_context(setup.prompter.context, setup.options.context, setup.prompter.context_factor)
         model = setup.family.blueprint(setup.checkpoint).load(setup.files, setup.device, setup.dtype)
         kernels = Kernels(setup.device, setup.dtype)
         decoder = Decoder(model, kernels)
@@ -43,7 +43,7 @@ class NativeBackend(Backend):
         free, on_host = hardware.free_memory(setup.device), setup.device.type != "cuda"
         feature_bytes = min(ENCODER_CACHE_BYTES, free // 16)
         plan = plan_kv_cache(
-            setup.options, model.spec.context, decoder.token_bytes, BLOCK_SIZE, free - feature_bytes, on_host
+            setup.options, context, decoder.token_bytes, BLOCK_SIZE, free - feature_bytes, on_host
         )
         self.context, self.kernels, self.notices = (
             plan.context,

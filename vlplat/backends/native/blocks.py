@@ -92,6 +92,7 @@ class BlockPool:
             start = len(hashes) * self.block_size
             end = start + self.block_size
             images = [image for image in sequence.images if image.start < end and start < image.end]
-            content = repr((hashes[-1:], sequence.tokens[start:end], images, sequence.base_stretch))
+            stretch = sequence.base_stretch(start), sequence.base_stretch(end - 1)  # it changes the keys
+            content = repr((hashes[-1:], sequence.tokens[start:end], images, stretch))
             hashes.append(hashlib.sha256(content.encode()).digest())
         return hashes[index]

@@ -1,5 +1,7 @@
 """A request inside the engine: its sequence, and the positions and image features that are its own."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -18,7 +20,7 @@ class Request:
             for image, start in zip(prompt.images, prompt.image_starts, strict=True)
         )
         self.sequence = Sequence(
-            job.id, list(prompt.token_ids), spans, spec.base_stretch(len(prompt.token_ids))
+            job.id, list(prompt.token_ids), spans, partial(spec.base_stretch, len(prompt.token_ids))
         )
         # Held from encoding until prefill ends, so that eviction from the encoder cache cannot undo them.
         self.features: dict[str, torch.Tensor] = {}

@@ -40,8 +40,8 @@ class Runner:
         if image_rows:  # a placeholder's id may lie past the embedding table
             ids[torch.cat(image_rows)] = 0
         stretch = None
-        if any(chunk.sequence.base_stretch != 1 for chunk in chunks):
-            each = [chunk.sequence.base_stretch for chunk in chunks for _ in range(chunk.start, chunk.end)]
+        if any(chunk.sequence.base_stretch(chunk.end - 1) != 1 for chunk in chunks):
+            each = [chunk.sequence.base_stretch(i) for chunk in chunks for i in range(chunk.start, chunk.end)]
             stretch = torch.tensor(each, device=device)
         return Batch(
             ids.to(device),

@@ -1,5 +1,6 @@
 """A request as the scheduler sees it: integers, and a key for each image."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -15,7 +16,7 @@ class Sequence:
     id: str
     tokens: list[int]  # the prompt, then the answer so far
     images: tuple[ImageSpan, ...] = ()
-    base_stretch: float = 1.0  # of RoPE. It follows from the prompt's length, and changes every key.
+    base_stretch: Callable[[int], float] = lambda _: 1.0  # of RoPE, for the token at an index
     computed: int = 0  # how many tokens have their keys and values in `blocks`
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)

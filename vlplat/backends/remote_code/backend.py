@@ -69,7 +69,7 @@ class RemoteCodeBackend(SerialBackend):
         code = setup.family.bundled_code(setup.checkpoint)
         assert code is not None  # `refusal` saw to that
         self._settings = code.settings
-        self.context = choose_context(setup.prompter.context, options.context)
+        self.context = choose_context(setup.prompter.context, options.context, setup.prompter.context_factor)
         pins = merge_pins(code.pins, options.pins)
         python = ensure_environment(options.remote_python or code.python, pins, with_torch=True)
         with ExitStack() as resources:

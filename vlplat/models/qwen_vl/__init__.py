@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from vlplat.models.catalogue import read_catalogue
@@ -11,8 +12,9 @@ if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
+    from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.processor_prompter import ProcessorPrompter
-    from vlplat.models.prompter import Tensors
+    from vlplat.models.prompter import Prompter, Tensors
 
 
 class QwenVL(Family):
@@ -24,6 +26,14 @@ class QwenVL(Family):
         f"<|{marker}_{edge}|>" for marker in ("object_ref", "box", "quad") for edge in ("start", "end")
     )
     image_text = "<|vision_start|>{image}<|vision_end|>"
+
+    def prompter(self, checkpoint: Checkpoint, template: str | None = None) -> Prompter:
+        import transformers
+
+        # Early Qwen2.5-VL uploads, and what was made from them, name a class that was merged into this one.
+        merged = transformers.Qwen2VLImageProcessor
+        sys.modules["transformers"].__dict__.setdefault("Qwen2_5_VLImageProcessor", merged)
+        return super().prompter(checkpoint, template)
 
     def fit_image(self, prompter: ProcessorPrompter, picture: Image, limit: int, alone: bool) -> Tensors:
         processor = prompter.processor.image_processor

@@ -74,10 +74,12 @@ class SentencePieceTokenizer(SplitTokenizer):
             for id_, piece in enumerate(model.pieces)
             if piece.type in (_Piece.CONTROL, _Piece.UNKNOWN) or piece.piece in special
         }
-        super().__init__(added | _added_tokens(checkpoint, settings), named, markers, visible)
-
+        stated = _added_tokens(checkpoint, settings)
         # A control token can be one of the model's own pieces, even under another name. Typed, that piece
         # must be spelt out.
+        renamed = (id_ for id_, token in stated.items() if token.special and token.content not in visible)
+        own = [model.pieces[id_].piece for id_ in {*added, *renamed} if id_ < len(model.pieces)]
+        super().__init__(added | stated, named, {*special, *own}, visible)
         for id_ in self.control_ids:
             if id_ < len(model.pieces) and model.pieces[id_].type != _Piece.UNKNOWN:
                 model.pieces[id_].type = _Piece.CONTROL

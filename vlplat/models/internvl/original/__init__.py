@@ -26,7 +26,9 @@ class InternVLChat(Family):
 
     def recognises(self, config: Mapping[str, Any]) -> bool:
         """Models derived from it rename the type and keep the rest; their own code may run them."""
-        derived = {"auto_map", "llm_config", "vision_config", "template", "downsample_ratio"} <= set(config)
+        tower = config.get("vision_config")
+        has_tower = isinstance(tower, dict) and tower.get("model_type") == "intern_vit_6b"
+        derived = has_tower and {"auto_map", "llm_config", "template"} <= set(config)
         return config.get("model_type") == _MODEL_TYPE or derived
 
     def prompter(self, checkpoint: Checkpoint, template: str | None = None) -> Prompter:

@@ -8,6 +8,7 @@ from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.family import Family
 from vlplat.models.internvl.original.config import downsample_ratio, tile_side
 from vlplat.models.original_prompter import IMAGE_MARKER, OriginalPrompter, turn_template
+from vlplat.models.pretrained import dynamic_factor
 from vlplat.models.prompter import ImageLayout, Tensors
 from vlplat.models.text.split_tokenizer import SentencePieceTokenizer
 from vlplat.models.text.tokenizer import FastTokenizer, Tokenizer
@@ -41,6 +42,7 @@ class InternVLPrompter(OriginalPrompter):
     def __init__(self, family: Family, checkpoint: Checkpoint, template: str | None) -> None:
         config = checkpoint.config
         self.context = checkpoint.section("llm_config").get("max_position_embeddings", 2048)
+        self.context_factor = dynamic_factor(checkpoint.section("llm_config").get("rope_scaling"))
         self._side = tile_side(checkpoint)
         patches = self._side // checkpoint.section("vision_config").get("patch_size", 14)
         self.tile_tokens = int((patches * downsample_ratio(checkpoint)) ** 2)

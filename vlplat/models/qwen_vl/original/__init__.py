@@ -44,5 +44,7 @@ class QwenVLChat(Family):
 
         return QwenBlueprint(checkpoint)
 
-    def bundled_code(self, checkpoint: Checkpoint) -> BundledCode:
+    def bundled_code(self, checkpoint: Checkpoint) -> BundledCode | None:
+        if checkpoint.generation_config.get("chat_format") == "raw":  # a base model's `chat` refuses to run
+            return None
         return BundledCode(Path(__file__).with_name("driver.py"), "4.32.0")

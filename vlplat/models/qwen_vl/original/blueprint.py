@@ -22,7 +22,6 @@ _DEFAULTS: dict[str, Any] = {
     "num_attention_heads": 32,
     "kv_channels": 128,
     "layer_norm_epsilon": 1e-6,
-    "max_position_embeddings": 8192,
     "seq_length": 2048,
     "rotary_emb_base": 10000,
     "no_bias": True,
@@ -51,7 +50,6 @@ class QwenBlueprint(OriginalBlueprint):
             kv_heads=config["num_attention_heads"],
             head_dim=head_dim,
             norm_eps=config["layer_norm_epsilon"],
-            context=config["max_position_embeddings"],
             rope_frequencies=plain_frequencies(config["rotary_emb_base"], head_dim),
             rope_axes=[0] * (head_dim // 2),
             qkv_bias=True,
@@ -80,8 +78,8 @@ class QwenBlueprint(OriginalBlueprint):
         return f"transformer.visual.{parameter}"
 
 
-def _ntk_stretch(trained: float, head_dim: int, prompt_tokens: int) -> float:
-    """Alpha is 1 up to the trained length, 3 up to twice that, 7 up to four times, and so on."""
+def _ntk_stretch(trained: float, head_dim: int, prompt_tokens: int, _: int) -> float:
+    """Alpha is 1 up to the trained length, 3 up to twice that, 7 up to four times. The answer keeps it."""
     alpha = 1
     while prompt_tokens > trained * (alpha + 1) / 2:
         alpha = 2 * alpha + 1
