@@ -1,13 +1,13 @@
 """The one decoder: Llama's block, with optional biases, QK norm and multimodal RoPE, over packed tokens."""
 
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import silu
 
+from vlplat import system
 from vlplat.backends import hardware
 from vlplat.backends.native.attention import PagedAttention
 from vlplat.backends.native.kernels import Kernels
@@ -15,7 +15,7 @@ from vlplat.models.blueprint import NativeModel
 from vlplat.models.decoder_spec import DecoderSpec
 from vlplat.models.weights.layers import LayerWeights
 
-_LOADERS = 4
+_LOADERS = 2
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,15 @@ class Decoder:
         self._axes = torch.tensor(spec.rope_axes, device=self.device)
         # The largest matrix goes first, while there is room for its copies.
         self._head = kernels.linear(model.ends.take_head())
+
+        def load(weights: LayerWeights) -> Layer:
+            layer = Layer(spec, weights, kernels)
+            system.release_freed_memory()
+            return layer
+
         # Packing a matrix uses one core, so a few are packed at once.
-        with ThreadPoolExecutor(min(_LOADERS, os.cpu_count() or 1), "load", hardware.use_one_core) as pool:
-            self._layers = list(pool.map(lambda weights: Layer(spec, weights, kernels), model.layers))
+        with ThreadPoolExecutor(_LOADERS, "load", hardware.use_one_core) as pool:
+            self._layers = list(pool.map(load, model.layers))
 
     @property
     def token_bytes(self) -> int:

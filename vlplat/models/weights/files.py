@@ -17,6 +17,8 @@ Shape = tuple[int, ...]
 # Buffers that older versions of transformers saved, and that follow from the config.
 _DERIVED = (".inv_freq", ".masked_bias")
 
+_MAPPED_BYTES = 128 * 2**20  # pages that were read stay resident until their shard is unmapped
+
 
 class WeightFiles:
     """Thread-safe. At most one pickle shard is open, and no tensor that `read` returns keeps it alive."""
@@ -26,6 +28,7 @@ class WeightFiles:
         self._paths: dict[str, Path] = {}
         self._lock = threading.Lock()
         self._open: tuple[Path, dict[str, torch.Tensor]] | None = None
+        self._bytes_read = 0
         for path in checkpoint.weight_files():
             for name, shape in _read_shapes(path).items():
                 if not name.endswith(_DERIVED):
@@ -40,8 +43,12 @@ class WeightFiles:
         with self._lock:
             if self._open is None or self._open[0] != path:
                 self._open = None  # freed before the next is read
-                self._open = path, _unpickle(path, "cpu")
-            return self._open[1][name].clone(memory_format=torch.contiguous_format)
+                self._open, self._bytes_read = (path, _unpickle(path, "cpu")), 0
+            tensor = self._open[1][name].clone(memory_format=torch.contiguous_format)
+            self._bytes_read += tensor.nbytes
+            if self._bytes_read > _MAPPED_BYTES and zipfile.is_zipfile(path):
+                self._open = None
+            return tensor
 
     def close(self) -> None:
         self._open = None
