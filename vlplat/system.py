@@ -3,13 +3,14 @@
 import ctypes
 import logging
 import os
+import platform
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -105,15 +106,48 @@ def describe_exit(code: int) -> str:
     return f"was killed by {name}{hint}"
 
 
-def free_host_memory() -> int:
-    """Bytes that this process could still take, within its container's limit if it has one."""
-    free = psutil.virtual_memory().available
-    if sys.platform == "linux":
-        for file in ("memory.max", "memory/memory.limit_in_bytes"):
-            path = Path("/sys/fs/cgroup", file)
-            if path.exists() and (limit := path.read_text().strip()).isdigit():
-                free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return max(free, 0)
+def host_memory(root: Path = Path("/")) -> tuple[int, int]:
+    """The total and the free bytes, within the limits of this process's cgroup and of those above it."""
+    memory = psutil.virtual_memory()
+    total, free = memory.total, memory.available
+    for folder, (limit_file, usage_file, prefix) in _memory_cgroups(root):
+        if (folder / limit_file).is_file() and (limit := (folder / limit_file).read_text().strip()).isdigit():
+            stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            # The kernel gives cached files back before it kills anything.
+            cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+            used = int((folder / usage_file).read_text()) - cached
+            total, free = min(total, int(limit)), min(free, int(limit) - used)
+    return total, max(free, 0)
+
+
+def _memory_cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, str]]]:
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.is_file() else ():
+        _, controllers, name = line.split(":", 2)
+        if "memory" in controllers.split(","):
+            mount, files = "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+        elif not controllers:
+            mount, files = "", ("memory.max", "memory.current", "")
+        else:
+            continue
+        # In a container the mount may already be that of its own group, with the host's name for it.
+        group = Path(name.lstrip("/"))
+        yield from ((root / "sys/fs/cgroup" / mount / part, files) for part in (group, *group.parents))
+
+
+def resident_bytes(pid: int) -> int:
+    """What a process and its descendants hold of the host's memory, and the system could not take back."""
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                memory = process.memory_info()
+                total += memory.rss - getattr(memory, "shared", 0)
+    return total
+
+
+def has_apple_gpu() -> bool:
+    return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
 def read_tail(path: Path, lines: int) -> str:

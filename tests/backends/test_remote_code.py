@@ -19,7 +19,7 @@ from vlplat.protocol.chat import Sampling
 from vlplat.protocol.errors import VlplatError
 
 CAT, CUP = photo("chelsea", (200, 120)), photo("coffee", (120, 300))
-TRUSTED = {"backend": "remote-code", "trust_remote_code": True, "allow_remote_code": True}
+TRUSTED = {"backend": "remote-code", "trust_remote_code": True}
 CHATS = [
     [says("Tell me a story.")],
     [says("Be kind.", role="system"), says(CAT, "What is this?")],
@@ -150,7 +150,6 @@ def test_missing_weight_and_missing_package_fail_the_launch(tiny, tmp_path):
     ("kind", "options", "message"),
     [
         ("qwen", {"trust_remote_code": False}, "add --trust-remote-code"),
-        ("qwen", {"allow_remote_code": False}, "--allow-remote-code"),
         ("qwen", {"chat_template": "{{ 1 }}"}, "--chat-template would have no effect"),
         ("llava", {}, "names no Python of its own"),
     ],
@@ -171,6 +170,13 @@ def test_launch_is_refused_before_any_code_runs(tiny, kind, options, message):
 )
 def test_server_refuses_what_it_was_not_started_to_allow(site, tiny, flags, message):
     assert message in site.run("launch", "--model", tiny("qwen"), *flags, ok=False).stderr
+
+
+def test_server_refuses_code_that_auto_would_take(site, tiny, tmp_path):
+    folder = shutil.copytree(tiny("qwen"), tmp_path / "derived")
+    change_json(folder / "config.json", lambda config: config.update(model_type="derived"))
+    result = site.run("launch", "--model", folder, "--trust-remote-code", ok=False)
+    assert "vlplat serve --allow-remote-code" in result.stderr
 
 
 def test_through_the_server_it_streams_survives_a_crash_and_leaves_nothing(tiny, home, native, tmp_path):

@@ -73,7 +73,7 @@ def test_bundled_python_is_not_run(tiny, tmp_path, kind):
     folder = shutil.copytree(tiny(kind), tmp_path / kind)
     [code] = folder.glob("*.py")
     code.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with LocalModel(folder, allow_remote_code=True, trust_remote_code=True) as model:
+    with LocalModel(folder, trust_remote_code=True) as model:
         assert model.runtime.loaded.backend == "native"
         assert model.ask(says(CAT, "What?")).ids != model.ask(says(CUP, "What?")).ids
     assert not (tmp_path / "ran").exists()

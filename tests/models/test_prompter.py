@@ -76,7 +76,7 @@ def test_image_fits_its_limit_or_takes_the_least_that_the_family_can_do(tiny, ki
 def test_detail_the_default_cap_and_the_request_budget(tiny):
     large = encoded(Image.new("RGB", (4000, 3000), "teal"), "JPEG")
     with LocalModel(tiny("qwen3_vl"), max_image_tokens=None) as model:
-        model.backend.context = 32_768
+        model.runtime._context = 32_768
 
         def image_tokens(message, **fields):
             return model.prepare(request(message, **fields)).prompt.image_tokens

@@ -12,11 +12,15 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from vlplat.backends.examination import Examination
 from vlplat.backends.runtime import Runtime
+from vlplat.cluster.devices import survey_devices
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.registry import load_registry
+from vlplat.placement.planner import make_plan
 from vlplat.protocol.chat import ChatRequest, Delta, Failed, ImagePart, Message, Sampling
-from vlplat.protocol.models import Launch, LaunchOptions
+from vlplat.protocol.errors import launch_error
+from vlplat.protocol.models import LaunchOptions
 
 _ids = itertools.count()
 
@@ -52,10 +56,15 @@ class Result:
 
 
 class LocalModel:
-    def __init__(self, folder, allow_remote_code=False, **options):
+    def __init__(self, folder, **options):
         self.events = queue.SimpleQueue()
-        launch = Launch(folder.name, str(folder), LaunchOptions(**{"devices": "cpu"} | options))
-        self.runtime = Runtime(launch, folder, self.events.put, allow_remote_code)
+        self.examined = Examination(folder, LaunchOptions(**{"devices": "cpu"} | options))
+        self.plan = make_plan(
+            self.examined.footprint, survey_devices().devices, self.examined.subject.options
+        )
+        if self.plan.refusal:
+            raise launch_error(self.plan.refusal)
+        self.runtime = Runtime(folder.name, self.examined, self.plan, self.events.put)
         self.backend = self.runtime.backend
 
     def __enter__(self):

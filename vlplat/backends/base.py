@@ -4,34 +4,37 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from vlplat.backends.answer import Answer
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.family import Family
 from vlplat.models.prompter import Prompt, Prompter
+from vlplat.models.sites import Sites
+from vlplat.models.sizes import Sizes
 from vlplat.models.weights.files import WeightFiles
 from vlplat.models.weights.quantization import Scheme
+from vlplat.placement.footprint import Footprint
 from vlplat.protocol.chat import ChatRequest, Events, Message
 from vlplat.protocol.models import LaunchOptions
+from vlplat.protocol.placement import Plan
 
 
 @dataclass(frozen=True)
 class Subject:
-    """What is known before anything is loaded."""
+    """What is known before any weight is read."""
 
     checkpoint: Checkpoint
     family: Family
     options: LaunchOptions
+    files: WeightFiles
     scheme: Scheme | None
 
 
 @dataclass(frozen=True)
 class Setup(Subject):
-    files: WeightFiles
     prompter: Prompter
-    device: torch.device
-    dtype: torch.dtype
+    footprint: Footprint
+    plan: Plan
+    sites: Sites
     emit: Callable[[Events], None]  # called from the backend's own thread
 
 
@@ -46,7 +49,6 @@ class Job:
 class Backend(ABC):
     """The constructor loads the model. Every job that is not aborted ends in `Finished` or `Failed`."""
 
-    context: int
     kernels: str
     notices: list[str]
     runs_bundled_code = False
@@ -58,6 +60,11 @@ class Backend(ABC):
     def refusal(cls, subject: Subject) -> str | None:
         """Why this backend cannot run the checkpoint, or None if it can."""
         return None
+
+    @classmethod
+    @abstractmethod
+    def sizes(cls, subject: Subject) -> Sizes:
+        """The model's, as this backend would hold it, with `batches` and `splits`."""
 
     def check(self, request: ChatRequest) -> None:  # noqa: B027 (most take everything)
         """Refuse by name what this backend cannot do."""

@@ -1,50 +1,29 @@
-"""The device that a replica runs on: which, in what dtype, with how much memory and how many threads."""
-
-import logging
+"""A replica's threads, and what it does when a device's memory runs out."""
 
 import torch
 
-from vlplat import system
-from vlplat.protocol.errors import launch_error
-
-logger = logging.getLogger(__name__)
+from vlplat.protocol.errors import VlplatError, as_error
 
 _COMPUTE_THREADS = torch.get_num_threads()
+_EXHAUSTED = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
 
 
-def choose_device(asked: str) -> torch.device:
-    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    if asked == "auto":
-        cards = [torch.device(name) for name in present if name.startswith("cuda")]
-        return max(cards, key=_room_on) if cards else torch.device(present[0])
-    if asked not in present:
-        raise launch_error(f"This machine has no {asked}. Give --devices one of: {', '.join(present)}.")
-    return torch.device(asked)
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an exception of its own."""
+    said = isinstance(error, RuntimeError) and any(words in str(error) for words in _EXHAUSTED)
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def _room_on(card: torch.device) -> int:
-    try:
-        return free_memory(card)
-    except RuntimeError as error:  # full, or held exclusively: another card may do
-        logger.warning("%s cannot be used: %s", card, error)
-        return 0
-
-
-def choose_dtype(asked: str, device: torch.device) -> torch.dtype:
-    if asked != "auto":
-        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[asked]
-    if device.type == "cpu":  # most processors emulate 16-bit arithmetic, several times slower
-        return torch.float32
-    old_card = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-    return torch.float16 if old_card else torch.bfloat16
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type != "cuda":
-        return system.free_host_memory()
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+def describe_failure(error: Exception, doing: str) -> VlplatError:
+    if not is_out_of_memory(error):
+        return as_error(error, doing)
+    cause = f"{type(error).__name__}: {str(error).partition('. Of the')[0][:200]}"
+    return VlplatError(
+        f"{doing} ran out of memory ({cause}). Send smaller images or less text. If it recurs, another "
+        "program may be using the device; or launch with a smaller --kv-cache.",
+        500,
+        "out_of_memory",
+    )
 
 
 def use_all_cores() -> None:

@@ -7,10 +7,10 @@ from cachetools import LRUCache
 
 from vlplat.media.decoder_pool import DecoderPool
 from vlplat.models.prompter import ImageLayout, Prompter, PromptImage, Tensors
+from vlplat.placement.limits import PIXEL_CACHE_BYTES
 from vlplat.protocol.chat import ImagePart
 
 _LAYOUT_TOKENS = 500_000  # about 20 MB
-_PIXEL_BYTES = 256 * 2**20
 
 
 class ImageStore:
@@ -22,7 +22,7 @@ class ImageStore:
         self._layouts: LRUCache[tuple[str, int, bool], ImageLayout] = LRUCache(
             _LAYOUT_TOKENS, lambda layout: min(len(layout.token_ids) + 16, _LAYOUT_TOKENS)
         )
-        self._pixels: LRUCache[str, Tensors] = LRUCache(_PIXEL_BYTES, _bytes_of)
+        self._pixels: LRUCache[str, Tensors] = LRUCache(PIXEL_CACHE_BYTES, _bytes_of)
 
     def prepare(self, image: ImagePart, limit: int, alone: bool) -> PromptImage:
         with self._lock:
@@ -31,7 +31,7 @@ class ImageStore:
             layout, pixels = self._process(image, limit, alone)
             with self._lock:
                 self._layouts[image.digest, limit, alone] = layout
-                if _bytes_of(pixels) <= _PIXEL_BYTES:
+                if _bytes_of(pixels) <= PIXEL_CACHE_BYTES:
                     self._pixels[layout.key] = pixels
         return PromptImage(layout, partial(self._take_pixels, layout.key, image, limit, alone))
 

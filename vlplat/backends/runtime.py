@@ -6,75 +6,63 @@ import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 from PIL import Image
 
 from vlplat.backends import hardware
 from vlplat.backends.answer import Answer
-from vlplat.backends.base import Job, Setup, Subject
-from vlplat.backends.choice import choose_backend
+from vlplat.backends.audit import check_copies
+from vlplat.backends.base import Job, Setup
+from vlplat.backends.examination import Examination
 from vlplat.backends.image_store import ImageStore
 from vlplat.backends.sampler import with_defaults
 from vlplat.media.budget import image_limit
 from vlplat.media.decoder_pool import DecoderPool
-from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.prompter import SLICE_CHARACTERS, Prompt, PromptImage
-from vlplat.models.registry import load_registry
-from vlplat.models.weights.files import WeightFiles
-from vlplat.models.weights.quantization import detect_scheme
+from vlplat.models.sites import Sites
+from vlplat.placement.limits import IMAGE_WORKERS
 from vlplat.protocol.chat import ChatRequest, Event, Events, Failed, Finished, ImagePart, Message
-from vlplat.protocol.errors import VlplatError, launch_error, remote_code_forbidden
-from vlplat.protocol.models import Launch, Loaded
+from vlplat.protocol.errors import VlplatError, launch_error
+from vlplat.protocol.models import Loaded
+from vlplat.protocol.placement import Plan
 
-_IMAGE_WORKERS = 2
 _WARM_UP = "warm-up"
 
 
 class Runtime:
-    def __init__(
-        self, launch: Launch, folder: Path, emit: Callable[[Events], None], allow_remote_code: bool = False
-    ) -> None:
-        self._launch, self._emit = launch, emit
+    def __init__(self, name: str, examined: Examination, plan: Plan, emit: Callable[[Events], None]) -> None:
+        subject, sites = examined.subject, Sites.of(plan)
+        self._name, self._options, self._checkpoint = name, subject.options, subject.checkpoint
+        self._context, self._emit = plan.context_length, emit
         self._warm_up_events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._checkpoint = Checkpoint(folder)
-        registry, options = load_registry(), launch.options
-        family = registry.family_of(self._checkpoint.config)
-        device = hardware.choose_device(options.devices)
-        dtype = hardware.choose_dtype(options.dtype, device)
-        files = WeightFiles(self._checkpoint)
-        subject = Subject(self._checkpoint, family, options, detect_scheme(self._checkpoint, files.shapes))
-        backend_name, backend_class, notices = choose_backend(subject)
-        template = options.chat_template
-        if backend_class.runs_bundled_code and (code := family.bundled_code(self._checkpoint)):
-            if not allow_remote_code:
-                raise remote_code_forbidden()
-            template = code.template
-        self._prompter = family.prompter(self._checkpoint, template)
-        self.backend = backend_class(
+        code = subject.family.bundled_code(subject.checkpoint) if examined.backend.runs_bundled_code else None
+        template = code.template if code else subject.options.chat_template
+        self._prompter = subject.family.prompter(subject.checkpoint, template)
+        check_copies([site.device for site in sites.distinct])
+        self.backend = examined.backend(
             Setup(
                 **vars(subject),
-                files=files,
+                footprint=examined.footprint,
+                plan=plan,
+                sites=sites,
                 prompter=self._prompter,
-                device=device,
-                dtype=dtype,
                 emit=self._route,
             )
         )
 
-        self._decoders = DecoderPool(_IMAGE_WORKERS)
+        self._decoders = DecoderPool(IMAGE_WORKERS)
         self._images = ImageStore(self._prompter, self._decoders)
         # Two pools, so that a text request never waits behind someone's pictures.
-        self._image_threads = ThreadPoolExecutor(_IMAGE_WORKERS, "image", hardware.use_one_core)
+        self._image_threads = ThreadPoolExecutor(IMAGE_WORKERS, "image", hardware.use_one_core)
         self._text_threads = ThreadPoolExecutor(2, "prompt", hardware.use_one_core)
         self.loaded = Loaded(
-            family=family.name,
-            backend=backend_name,
-            dtype=str(dtype).removeprefix("torch."),
-            device_map={"vision": str(device), "decoder": str(device)},
-            context_length=self.backend.context,
+            family=plan.family,
+            backend=plan.backend,
+            dtype=plan.dtype,
+            device_map=plan.device_map,
+            context_length=plan.context_length,
             kernels=self.backend.kernels,
-            notices=[*registry.broken, *self._prompter.notices, *notices, *self.backend.notices],
+            notices=[*plan.notices, *self._prompter.notices, *self.backend.notices],
         )
 
     async def prepare(self, request: ChatRequest) -> Job:
@@ -95,7 +83,7 @@ class Runtime:
         if job.answer.max_tokens < 1:
             raise launch_error(
                 f"The smallest prompt with an image needs {len(job.prompt.token_ids):,} tokens, and the "
-                f"context holds {self.backend.context:,}. Give a longer --context."
+                f"context holds {self._context:,}. Give a longer --context."
             )
         self.backend.submit(job)
         while not isinstance(event := await asyncio.to_thread(self._warm_up_events.get), Finished):
@@ -118,7 +106,7 @@ class Runtime:
     async def _prepare(self, request: ChatRequest) -> Job:
         run = asyncio.get_running_loop().run_in_executor
         count = len(request.images)
-        budget = request.max_image_tokens or self._launch.options.max_image_tokens
+        budget = request.max_image_tokens or self._options.max_image_tokens
         images: list[PromptImage] = []
         for image in request.images:  # in turn, so that a request with many does not hold every thread
             limit = image_limit(image.low_detail, count, budget)
@@ -129,7 +117,7 @@ class Runtime:
         request = replace(
             request, sampling=with_defaults(request.sampling, self._checkpoint.generation_config)
         )
-        room = self.backend.context - len(prompt.token_ids)
+        room = self._context - len(prompt.token_ids)
         answer = Answer(request, prompt, self._prompter.vocabulary, room)
         return Job(request.id, prompt, answer, request.messages)
 
@@ -137,7 +125,7 @@ class Runtime:
         text = self._prompter.render(messages)
         if len(text) > SLICE_CHARACTERS:
             estimate = self._prompter.estimate_tokens(text)
-            if estimate > 1.1 * self.backend.context:  # closer than that, the exact count decides
+            if estimate > 1.1 * self._context:  # closer than that, the exact count decides
                 raise self._overflow(estimate, images, "about ")
         return self._prompter.prompt(text, images)
 
@@ -146,8 +134,8 @@ class Runtime:
         fix = 'Send fewer images or set "detail": "low".' if pictured > text else "Send less text."
         return VlplatError(
             f"The prompt needs {roughly}{pictured + text:,} tokens ({pictured:,} for {count} "
-            f"image{'' if count == 1 else 's'}, {text:,} of text), and {self._launch.name}'s context holds "
-            f"{self.backend.context:,}, the answer included. {fix}",
+            f"image{'' if count == 1 else 's'}, {text:,} of text), and {self._name}'s context holds "
+            f"{self._context:,}, the answer included. {fix}",
             400,
             "context_length_exceeded",
             "messages",

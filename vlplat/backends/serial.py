@@ -10,7 +10,6 @@ import torch
 from vlplat.backends import hardware
 from vlplat.backends.base import Backend, Job, Setup
 from vlplat.protocol.chat import Failed
-from vlplat.protocol.errors import as_error, launch_error
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +22,6 @@ class SerialBackend(Backend):
     kernels = "torch"
 
     def __init__(self, setup: Setup) -> None:
-        if setup.options.kv_cache is not None:
-            raise launch_error("Only the native backend has a KV pool to size. Leave out --kv-cache.")
         self._setup = setup
         self._jobs: dict[str, Job] = {}  # queued or running; an abort takes its job out
         self._order: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -77,6 +74,6 @@ class SerialBackend(Backend):
                 logger.debug("%s was aborted", job_id)
             except Exception as error:
                 logger.exception("%s failed", job_id)
-                self._setup.emit([(job_id, Failed(as_error(error, "Generating")))])
+                self._setup.emit([(job_id, Failed(hardware.describe_failure(error, "Generating")))])
             self._jobs.pop(job_id, None)
             self._running, job = "", None

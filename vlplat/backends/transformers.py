@@ -6,11 +6,13 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
+from vlplat.backends import hardware
 from vlplat.backends.base import Job, Subject
+from vlplat.backends.dispatch import audit_model, module_map, run_in_place
 from vlplat.backends.serial import SerialBackend
-from vlplat.models.pretrained import blocks_of, load_config, load_model, to_device
+from vlplat.models.pretrained import blocks_of, hollow_model, load_config, load_model, to_site
 from vlplat.models.processor_prompter import ProcessorPrompter
-from vlplat.placement.kv_cache import choose_context
+from vlplat.models.sizes import Sizes, transformers_sizes
 from vlplat.protocol.errors import launch_error
 
 
@@ -29,23 +31,30 @@ class TransformersBackend(SerialBackend):
             return f"it does not read these {subject.scheme} weights"
         return None
 
+    @classmethod
+    def sizes(cls, subject: Subject) -> Sizes:
+        sizes = transformers_sizes(subject.checkpoint, subject.scheme)
+        return sizes | {"batches": False, "splits": len(sizes["layers"]) > 1}
+
     def _load(self) -> None:
         setup = self._setup
         assert isinstance(setup.prompter, ProcessorPrompter)  # `refusal` saw to that
         self._prompter = setup.prompter
-        self.context = choose_context(
-            setup.prompter.context, setup.options.context, setup.prompter.context_factor
-        )
+        device_map = module_map(hollow_model(load_config(setup.checkpoint)), setup.sites)
         config = load_config(setup.checkpoint)
         try:
-            self._model = load_model(setup.checkpoint.folder, config, setup.device, setup.dtype)
+            self._model = load_model(
+                setup.checkpoint.folder, config, device_map, setup.sites.embeddings.dtype
+            )
         except (ImportError, RuntimeError, ValueError, LookupError, TypeError) as error:
-            if setup.scheme is None:
+            if setup.scheme is None or hardware.is_out_of_memory(error):
                 raise
             raise launch_error(
                 f"transformers cannot load these {setup.scheme} weights here: {error} The native backend "
                 "reads 4-bit AWQ and GPTQ, for the architectures that it runs."
             ) from error
+        run_in_place(self._model, device_map)
+        audit_model(self._model, device_map)
         # `Answer` samples and stops, so `generate` must hand over raw logits and do neither.
         own = self._model.generation_config
         kept = ("bos_token_id", "decoder_start_token_id", "pad_token_id")
@@ -64,7 +73,7 @@ class TransformersBackend(SerialBackend):
             return torch.tensor([job.answer.finished], device=ids.device)
 
         self._model.generate(
-            **to_device(self._prompter.model_inputs(job.prompt), self._setup.device, self._setup.dtype),
+            **to_site(self._prompter.model_inputs(job.prompt), self._setup.sites.embeddings),
             max_new_tokens=job.answer.max_tokens,
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([finished]),

@@ -3,7 +3,7 @@
 import io
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,45 +22,84 @@ app = typer.Typer(
 _REF_HELP = "An alias or an entry of `vlplat models`, a hub id, or a folder."
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The model's name, as `vlplat list` shows it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+# The options that `launch` and `plan` share.
+Ref = Annotated[str, typer.Option("--model", "-m", metavar="REF", help=_REF_HELP)]
+ServedName = Annotated[str | None, typer.Option(help="The name to serve it under.")]
+Backend = Annotated[str, typer.Option(help="auto, native, transformers or remote-code.")]
+Dtype = Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")]
+Devices = Annotated[str, typer.Option(help="auto, cpu, mps, or the cards that it may use: cuda:0,cuda:1.")]
+DeviceMap = Annotated[Path | None, typer.Option(metavar="FILE", help="JSON that gives each module a device.")]
+CpuSpill = Annotated[bool, typer.Option("--cpu-spill", help="Run on the CPU the layers that no card holds.")]
+Context = Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer.")]
+KvCache = Annotated[str | None, typer.Option(metavar="SIZE", help="The KV pool's size, like 4GiB.")]
+ImageTokens = Annotated[int | None, typer.Option(help="Tokens shared by a request's images.")]
+Template = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A Jinja template to replace the model's.")
+]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the checkpoint's own Python run.")]
+Pins = Annotated[
+    list[str] | None, typer.Option("--pin", metavar="REQUIREMENT", help="A package for that code.")
+]
+Python = Annotated[str | None, typer.Option(metavar="VERSION", help="The Python for that code, like 3.10.")]
+
+
+def _launch_options(parameters: dict[str, Any]) -> dict[str, Any]:
+    """From a command's `locals()`, taken before it has any of its own."""
+    others = ("model", "name", "assume", "as_json")
+    return {name: value for name, value in parameters.items() if name not in others and value is not None}
 
 
 @app.command()
 def launch(
-    model: Annotated[str, typer.Option("--model", "-m", metavar="REF", help=_REF_HELP)],
-    name: Annotated[str | None, typer.Option(help="The name to serve it under.")] = None,
-    backend: Annotated[str, typer.Option(help="auto, native, transformers or remote-code.")] = "auto",
-    dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
-    devices: Annotated[str, typer.Option(help="auto, cpu, mps or cuda:N.")] = "auto",
-    context: Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer.")] = None,
-    kv_cache: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The KV pool's size, like 4GiB.")
-    ] = None,
-    max_image_tokens: Annotated[int | None, typer.Option(help="Tokens shared by a request's images.")] = None,
-    chat_template: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
-    ] = None,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Let the checkpoint's own Python run.")
-    ] = False,
-    pin: Annotated[
-        list[str] | None, typer.Option(metavar="REQUIREMENT", help="A package for that code; repeatable.")
-    ] = None,
-    remote_python: Annotated[
-        str | None, typer.Option(metavar="VERSION", help="Its Python, like 3.10.")
-    ] = None,
+    model: Ref,
+    name: ServedName = None,
+    backend: Backend = "auto",
+    dtype: Dtype = "auto",
+    devices: Devices = "auto",
+    device_map: DeviceMap = None,
+    cpu_spill: CpuSpill = False,
+    context: Context = None,
+    kv_cache: KvCache = None,
+    max_image_tokens: ImageTokens = None,
+    chat_template: Template = None,
+    trust_remote_code: Trust = False,
+    pins: Pins = None,
+    remote_python: Python = None,
     as_json: Json = False,
 ) -> None:
     """Download, load and serve a model, starting a local server if none runs."""
+    options = _launch_options(locals())
     from vlplat.cli.launch import launch
 
-    options = {"backend": backend, "dtype": dtype, "devices": devices, "context": context}
-    sizes = {"kv_cache": kv_cache, "max_image_tokens": max_image_tokens}
-    code = {
-        "trust_remote_code": trust_remote_code or None,
-        "pins": pin or None,
-        "remote_python": remote_python,
-    }
-    launch(model, name, options | sizes | code | {"chat_template": chat_template}, as_json)
+    launch(model, name, options, as_json)
+
+
+@app.command()
+def plan(
+    model: Ref,
+    assume: Annotated[
+        str | None, typer.Option(metavar="DEVICES", help="Other hardware, like cuda:0=24GiB,cuda:1=24GiB.")
+    ] = None,
+    name: ServedName = None,
+    backend: Backend = "auto",
+    dtype: Dtype = "auto",
+    devices: Devices = "auto",
+    device_map: DeviceMap = None,
+    cpu_spill: CpuSpill = False,
+    context: Context = None,
+    kv_cache: KvCache = None,
+    max_image_tokens: ImageTokens = None,
+    chat_template: Template = None,
+    trust_remote_code: Trust = False,
+    pins: Pins = None,
+    remote_python: Python = None,
+    as_json: Json = False,
+) -> None:
+    """Show where a launch would put a model, and whether it fits. No weight is read."""
+    options = _launch_options(locals())
+    from vlplat.cli.plan import plan
+
+    raise typer.Exit(0 if plan(model, options, assume, as_json) else 1)
 
 
 @app.command()
@@ -131,6 +170,14 @@ def pull(
     if bool(ref) == bool(model):
         raise VlplatError("Name one model: vlplat pull REF. `vlplat models` lists the catalogue.")
     pull(ref or model or "")
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Show versions, devices, kernels and what is wrong, ready for a bug report."""
+    from vlplat.cli.doctor import doctor
+
+    raise typer.Exit(0 if doctor(as_json) else 1)
 
 
 @app.command()

@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from vlplat.cli import local_server
-from vlplat.cli.terminal import print_json, progress_display, say
+from vlplat.cli.terminal import naming_flags, print_json, progress_display, say
 from vlplat.client.client import Client
 from vlplat.client.wire import model_ref
 from vlplat.models.registry import load_registry
@@ -19,13 +19,8 @@ def launch(ref: str, name: str | None, options: dict[str, Any], as_json: bool) -
         if not local_server.is_running(client) and local_server.is_local(client):
             load_registry().resolve(model_ref(ref))  # a misspelt name should leave no server behind
             local_server.start(client)
-        try:
+        with naming_flags():
             name = client._start_launch(ref, name, options)
-        except VlplatError as error:
-            if error.param in options:
-                flag = "pin" if error.param == "pins" else error.param.replace("_", "-")
-                error.message = error.message.replace(error.param, f"--{flag}", 1)
-            raise
         try:
             with progress_display(name) as show:
                 model = client._wait_ready(name, show)

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from rich import progress as bars
 from rich.console import Console
 
-from vlplat.protocol.models import Progress, format_size
+from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.models import LaunchOptions, Progress
+from vlplat.protocol.sizes import format_size
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -33,6 +35,19 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print(printable("  ".join(map(str.ljust, line, widths)).rstrip()))
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """An error about a launch option names it as the user typed it."""
+    try:
+        yield
+    except VlplatError as error:
+        option = re.split(r"\W", error.param or "")[0]
+        if option in LaunchOptions.model_fields and error.message.startswith(option):
+            flag = "pin" if option == "pins" else option.replace("_", "-")
+            error.message = f"--{flag}{error.message.removeprefix(option)}"
+        raise
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,7 +66,31 @@ def launch_body(model: str | os.PathLike[str], name: str | None, options: Mappin
     body = {"model_name": model_ref(model), "model_uid": name, **options}
     if isinstance(template := body.get("chat_template"), os.PathLike):
         body["chat_template"] = _read_template(_path(template))
+    if isinstance(device_map := body.get("device_map"), os.PathLike):
+        body["device_map"] = _read_device_map(_path(device_map))
     return body
+
+
+def _read_device_map(path: Path) -> Json:
+    """A JSON object of modules and devices, or the whole of a plan."""
+
+    def no_repeats(pairs: list[tuple[str, Any]]) -> Json:
+        if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+            raise ValueError(f"it names {repeated[0]!r} twice")
+        return dict(pairs)
+
+    try:
+        content = json.loads(path.read_bytes(), object_pairs_hook=no_repeats)
+        if not isinstance(content, dict):
+            raise ValueError("it is not a JSON object")
+    except OSError as error:
+        raise VlplatError(f"Cannot read the device map {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise VlplatError(
+            f"Cannot read the device map {path}: {error}. `vlplat plan --json` prints one to start from."
+        ) from error
+    device_map: Json = content.get("device_map", content)
+    return device_map
 
 
 def _read_template(path: Path) -> str:

@@ -6,17 +6,20 @@ import asyncio
 import faulthandler
 import gc
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from vlplat import system
 from vlplat.cluster.actors import xo
 from vlplat.cluster.outbox import LEASE_SECONDS, Outbox
+from vlplat.placement.footprint import Footprint
 from vlplat.protocol import settings
 from vlplat.protocol.chat import ChatRequest, Events
-from vlplat.protocol.errors import VlplatError, as_error
+from vlplat.protocol.errors import VlplatError, as_error, remote_code_forbidden
 from vlplat.protocol.models import Launch, Loaded
+from vlplat.protocol.placement import Plan
 
 if TYPE_CHECKING:
     from vlplat.backends.runtime import Runtime
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 PULL_SECONDS = 2.0
+
+Result = TypeVar("Result")
 
 
 class ReplicaActor(xo.StatelessActor):  # type: ignore[misc]
@@ -38,26 +43,30 @@ class ReplicaActor(xo.StatelessActor):  # type: ignore[misc]
         system.exit_when_a_thread_dies()
         faulthandler.enable()  # a crash in native code leaves the Python stacks in the log
 
-    async def load(self, folder: Path, allow_remote_code: bool) -> VlplatError | None:
+    async def examine(self, folder: Path, allow_remote_code: bool) -> Footprint | VlplatError:
+        def examine() -> Footprint:
+            from vlplat.backends.examination import Examination
+
+            self._examined = Examination(folder, self._launch.options)
+            if self._examined.backend.runs_bundled_code and not allow_remote_code:
+                raise remote_code_forbidden()
+            return self._examined.footprint
+
+        logger.info("Loading %s from %s", self._launch.name, folder)
+        return await _in_own_thread(examine, "Reading the model")
+
+    async def load(self, plan: Plan) -> VlplatError | None:
         loop = asyncio.get_running_loop()
 
         def emit(events: Events) -> None:
             loop.call_soon_threadsafe(self._outbox.put, events)
 
-        def load() -> Runtime:
+        def load() -> None:
             from vlplat.backends.runtime import Runtime
 
-            return Runtime(self._launch, folder, emit, allow_remote_code)
+            self._runtime = Runtime(self._launch.name, self._examined, plan, emit)
 
-        logger.info("Loading %s from %s", self._launch.name, folder)
-        thread = ThreadPoolExecutor(1, "load")  # its own, so that its OpenMP team ends with it
-        try:
-            self._runtime = await loop.run_in_executor(thread, load)
-        except Exception as error:  # noqa: BLE001 (returned)
-            return _logged(error, "Loading the model")
-        finally:
-            thread.shutdown(wait=False)
-        return None
+        return await _in_own_thread(load, "Loading the model")
 
     async def warm_up(self) -> Loaded | VlplatError:
         try:
@@ -100,6 +109,16 @@ class ReplicaActor(xo.StatelessActor):  # type: ignore[misc]
             for request_id in self._outbox.expire():
                 logger.warning("Aborting %s: its gateway stopped reading", request_id)
                 await self.abort(request_id)
+
+
+async def _in_own_thread(work: Callable[[], Result], doing: str) -> Result | VlplatError:
+    thread = ThreadPoolExecutor(1, "load")  # so that its OpenMP team ends with it
+    try:
+        return await asyncio.get_running_loop().run_in_executor(thread, work)
+    except Exception as error:  # noqa: BLE001 (returned)
+        return _logged(error, doing)
+    finally:
+        thread.shutdown(wait=False)
 
 
 def _logged(error: Exception, doing: str) -> VlplatError:

@@ -6,12 +6,14 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
 
 from vlplat import system
 from vlplat.cluster.actors import PEER_GONE, xo
+from vlplat.cluster.devices import cuda_variables
+from vlplat.cluster.machine import Machine
 from vlplat.cluster.replica import ReplicaActor
-from vlplat.models.download import obtain
+from vlplat.models.checkpoint import Checkpoint
+from vlplat.models.download import needs_download, obtain
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError, as_error, launch_error, remote_code_forbidden
 from vlplat.protocol.models import REMOTE_CODE, Launch, Progress, ReplicaInfo, Stage, Status
@@ -38,16 +40,10 @@ class ReplicaProcess:
     """It reports ERROR, and `stop` returns, only once the process has gone."""
 
     def __init__(
-        self,
-        pool: Any,
-        replica_id: str,
-        launch: Launch,
-        allow_remote_code: bool,
-        on_change: Callable[[], None],
+        self, machine: Machine, replica_id: str, launch: Launch, on_change: Callable[[], None]
     ) -> None:
         self.info = ReplicaInfo(replica_id=replica_id, model_uid=launch.name)
-        self._pool, self._launch, self._on_change = pool, launch, on_change
-        self._allow_remote_code = allow_remote_code
+        self._machine, self._pool, self._launch, self._on_change = machine, machine.pool, launch, on_change
         self._sub_pool: asyncio.Task[str] | None = None
         self._stopping = asyncio.Event()
         self._life = asyncio.create_task(self._live())
@@ -65,6 +61,7 @@ class ReplicaProcess:
         stopping.cancel()
         await self._end_process()  # before waiting for `run`: a call to a frozen process cannot be cancelled
         await asyncio.gather(run, return_exceptions=True)
+        self._machine.ledger.release(self.info.replica_id)
         await asyncio.to_thread(cleanup.close)
         if failure is not None:
             message = as_error(failure, "The launch").message
@@ -77,16 +74,14 @@ class ReplicaProcess:
 
     async def _run(self, cleanup: ExitStack) -> None:
         self._note(f"Launching {self._launch.source}")
-        options = self._launch.options
-        if options.backend == REMOTE_CODE and not self._allow_remote_code:  # before a long download
-            raise remote_code_forbidden()
-        checkpoint = await obtain(self._launch.source, self._on_download, options.trust_remote_code)
+        checkpoint = await self._obtain()
         self._enter("loading")
         # A replica is ended by force, so its temporary files are ours to remove.
         scratch = cleanup.enter_context(
             tempfile.TemporaryDirectory(prefix="vlplat-", ignore_cleanup_errors=True)
         )
-        environment = _ENVIRONMENT | {"TMPDIR": scratch}
+        ledger = self._machine.ledger
+        environment = _ENVIRONMENT | {"TMPDIR": scratch} | cuda_variables((await ledger.survey()).devices)
         # Shielded, because a cancelled start can leave a process that nobody knows of.
         self._sub_pool = asyncio.create_task(self._pool.append_sub_pool(env=environment))
         address = await asyncio.shield(self._sub_pool)
@@ -96,16 +91,35 @@ class ReplicaProcess:
             actor = await xo.create_actor(
                 ReplicaActor, self._launch, address=address, uid=self.info.replica_id
             )
-            if error := await actor.load(checkpoint.folder, self._allow_remote_code):
+            footprint = await actor.examine(checkpoint.folder, self._machine.allow_remote_code)
+            if isinstance(footprint, VlplatError):
+                raise footprint
+            plan = await ledger.reserve(self.info.replica_id, process.pid, footprint, self._launch)
+            self._update(plan=plan)
+            if error := await actor.load(plan):
                 raise error
             self._enter("warming up")
             if isinstance(loaded := await actor.warm_up(), VlplatError):
                 raise loaded
+            ledger.settle(self.info.replica_id)
             self._update(loaded=loaded)
             self._enter("ready")
             logger.info("%s is ready, in process %d", self._launch.name, process.pid)
         how = system.describe_exit(await process.wait())
         raise launch_error(f"The model's process {how}. `vlplat logs` shows its last words.")
+
+    async def _obtain(self) -> Checkpoint:
+        """What can be refused from the config alone is refused before a long download."""
+        source, options = self._launch.source, self._launch.options
+        if options.backend == REMOTE_CODE and not self._machine.allow_remote_code:
+            raise remote_code_forbidden()
+        if await needs_download(source):
+            # What another model has loaded so far counts twice, so then only the later plan can tell.
+            was_loading = self._machine.ledger.is_loading
+            refusal = (await self._machine.planner.plan(source, options)).refusal
+            if refusal and not was_loading and not self._machine.ledger.is_loading:
+                raise launch_error(refusal)
+        return await obtain(source, self._on_download, options.trust_remote_code)
 
     async def _end_process(self) -> None:
         if self._sub_pool is None:

@@ -10,6 +10,7 @@ from vlplat.cluster.worker import WorkerActor
 from vlplat.models.registry import load_registry
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import Launch, LaunchOptions, ModelInfo, Progress, ReplicaInfo, check_name
+from vlplat.protocol.placement import Device, Plan
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,19 @@ class SupervisorActor(xo.StatelessActor):  # type: ignore[misc]
                 await (await _worker_at(model.worker)).stop_replica(model.replica.replica_id)
         finally:
             self._reconciler.forget(model)
+
+    async def plan(self, ref: str, options: LaunchOptions, assumed: list[Device]) -> Plan:
+        if not self._reconciler.workers:
+            raise VlplatError("No worker has reported yet. Try again in a moment.", 503, "model_not_ready")
+        worker = await _worker_at(self._reconciler.workers[0])
+        plan: Plan | VlplatError = await worker.plan(load_registry().resolve(ref).location, options, assumed)
+        if isinstance(plan, VlplatError):
+            raise plan
+        return plan
+
+    async def devices(self) -> dict[str, list[Device]]:
+        """By worker."""
+        return {address: await (await _worker_at(address)).devices() for address in self._reconciler.workers}
 
     async def list_models(self) -> list[ModelInfo]:
         return [model.describe() for model in self._reconciler.models.values()]

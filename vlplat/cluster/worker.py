@@ -7,9 +7,12 @@ from typing import Any
 
 from vlplat import system
 from vlplat.cluster.actors import xo
+from vlplat.cluster.machine import Machine
 from vlplat.cluster.replica_process import ReplicaProcess
 from vlplat.protocol import settings
-from vlplat.protocol.models import Launch
+from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.models import Launch, LaunchOptions
+from vlplat.protocol.placement import Device, Plan
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +26,7 @@ class WorkerActor(xo.StatelessActor):  # type: ignore[misc]
 
     def __init__(self, pool: Any, supervisor: Any, allow_remote_code: bool) -> None:
         super().__init__()
-        self._pool, self._supervisor = pool, supervisor
-        self._allow_remote_code = allow_remote_code
+        self._machine, self._supervisor = Machine(pool, allow_remote_code), supervisor
         self._replicas: dict[str, ReplicaProcess] = {}
         self._changed = asyncio.Event()
 
@@ -37,9 +39,7 @@ class WorkerActor(xo.StatelessActor):  # type: ignore[misc]
 
     async def start_replica(self, replica_id: str, launch: Launch) -> None:
         if replica_id not in self._replicas:
-            self._replicas[replica_id] = ReplicaProcess(
-                self._pool, replica_id, launch, self._allow_remote_code, self._changed.set
-            )
+            self._replicas[replica_id] = ReplicaProcess(self._machine, replica_id, launch, self._changed.set)
 
     async def stop_replica(self, replica_id: str) -> None:
         if replica := self._replicas.get(replica_id):
@@ -48,6 +48,15 @@ class WorkerActor(xo.StatelessActor):  # type: ignore[misc]
             finally:
                 self._replicas.pop(replica_id, None)
                 self._changed.set()
+
+    async def devices(self) -> list[Device]:
+        return (await self._machine.ledger.survey()).devices
+
+    async def plan(self, source: str, options: LaunchOptions, assumed: list[Device]) -> Plan | VlplatError:
+        try:
+            return await self._machine.planner.plan(source, options, assumed)
+        except VlplatError as error:  # xoscar would rewrite it
+            return error
 
     async def read_log(self, name: str, lines: int) -> str | None:
         path = settings.model_log(name)

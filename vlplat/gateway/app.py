@@ -13,6 +13,7 @@ from vlplat.gateway.chat import ChatResponse
 from vlplat.gateway.errors import handle_errors
 from vlplat.gateway.models import model_routes
 from vlplat.gateway.openai_request import ChatBody
+from vlplat.gateway.placement import placement_routes
 from vlplat.gateway.validation import read_body
 from vlplat.media.fetch import Fetcher
 
@@ -24,6 +25,7 @@ def create_app(supervisor: Any, api_key: str | None, fetcher: Fetcher, stop: Cal
     handle_errors(app)
     app.add_middleware(AccessGuard, api_key=api_key)
     app.include_router(model_routes(supervisor, router))
+    app.include_router(placement_routes(supervisor))
 
     @app.get("/health")
     async def health() -> dict[str, str]:

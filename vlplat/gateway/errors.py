@@ -7,8 +7,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from vlplat.gateway.validation import field_error
 from vlplat.protocol.errors import VlplatError, as_error, error_body
+from vlplat.protocol.validation import field_error
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
 

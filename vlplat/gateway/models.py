@@ -7,9 +7,10 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import PlainTextResponse
 
 from vlplat.cluster.router import Router
-from vlplat.gateway.validation import Body, read_body, validate
+from vlplat.gateway.validation import Body, read_body
 from vlplat.protocol.errors import launch_error
 from vlplat.protocol.models import LaunchOptions, ModelInfo, Progress, ReplicaInfo
+from vlplat.protocol.validation import validate
 
 LogLines = Annotated[int, Query(ge=1)]
 
@@ -59,6 +60,7 @@ def model_routes(supervisor: Any, router: Router) -> APIRouter:
         return [
             replica.model_dump(include={"replica_id", "status", "pid"})
             | {"device_map": replica.loaded.device_map if replica.loaded else {}}
+            | {"plan": replica.plan}
             | {"stats": await router.stats(replica)}
             for replica in found
         ]

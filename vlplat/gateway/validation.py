@@ -2,17 +2,16 @@
 
 import asyncio
 import json
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.validation import Model, validate
 
 MAX_BODY_BYTES = 256 * 2**20
 _INLINE_BYTES = 2**20
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 class Body(BaseModel):
@@ -54,20 +53,3 @@ def _parse(data: bytearray, model: type[Model]) -> Model:
     except (ValueError, RecursionError) as error:
         raise VlplatError(f"The request's body is not valid JSON: {error}.") from error
     return validate(fields, model)
-
-
-def validate(fields: Any, model: type[Model]) -> Model:
-    try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        raise field_error(error.errors()[0]) from None
-
-
-def field_error(problem: Any) -> VlplatError:
-    """The offending value is left out: it may be a prompt or an image."""
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])
-    param = path.lstrip(".")[:200]
-    if problem["type"] == "extra_forbidden":
-        return VlplatError(f"{param} is not supported. Leave it out.", 400, "unsupported_parameter", param)
-    reason = "Input should be a JSON object" if problem["type"] == "model_type" else problem["msg"]
-    return VlplatError(f"{param or 'The body'}: {reason.removeprefix('Value error, ')}.", param=param or None)

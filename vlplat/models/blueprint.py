@@ -8,6 +8,7 @@ import torch
 
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.decoder_spec import DecoderSpec
+from vlplat.models.sites import Sites
 from vlplat.models.weights.files import Shape, WeightFiles, check_shapes
 from vlplat.models.weights.layers import LayerNames, LayerWeights, layer_tensors
 from vlplat.models.weights.projection import read_float, read_int4
@@ -25,7 +26,7 @@ class Ends:
     embedding: torch.Tensor
     final_norm: torch.Tensor
     take_head: Callable[[], torch.Tensor]  # once: the engine keeps its own, packed
-    vision: torch.nn.Module
+    vision: torch.nn.Module  # it may hold the embedding table too
     # A row for each image token: its embedding, then what is added after each of the first layers, if any.
     encode_image: Callable[[Mapping[str, torch.Tensor]], torch.Tensor]
 
@@ -40,6 +41,7 @@ class NativeModel:
 
 class Blueprint(ABC):
     spec: DecoderSpec
+    narrow_embeddings = False  # the table keeps the width that it is stored in
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -48,20 +50,23 @@ class Blueprint(ABC):
     def layer_names(self, stored: Mapping[str, Shape]) -> LayerNames: ...
 
     @abstractmethod
-    def load_ends(
-        self, stored: Mapping[str, Shape], read: ReadTensor, device: torch.device, dtype: torch.dtype
-    ) -> Ends:
+    def vision_elements(self) -> int: ...
+
+    @abstractmethod
+    def is_tied(self, stored: Mapping[str, Shape]) -> bool:
+        """Whether the embedding table is the output head too."""
+
+    @abstractmethod
+    def load_ends(self, stored: Mapping[str, Shape], read: ReadTensor, sites: Sites) -> Ends:
         """`stored` has every tensor outside the decoder's layers. One that is missing fails by name."""
 
-    def load(self, files: WeightFiles, device: torch.device, dtype: torch.dtype) -> NativeModel:
+    def load(self, files: WeightFiles, sites: Sites) -> NativeModel:
         scheme, names = detect_scheme(self.checkpoint, files.shapes), self.layer_names(files.shapes)
         in_layers = {name: shape for name, shape in files.shapes.items() if name.startswith(names.prefix)}
         check_shapes(in_layers, layer_tensors(self.spec, names, scheme, in_layers))
         rest = _Widened(files, {n: shape for n, shape in files.shapes.items() if n not in in_layers}, scheme)
         layers = [LayerWeights(self.spec, names, scheme, files, layer) for layer in range(self.spec.layers)]
-        return NativeModel(
-            self.spec, self.load_ends(rest.shapes, rest.read, device, dtype), layers, rest.notices
-        )
+        return NativeModel(self.spec, self.load_ends(rest.shapes, rest.read, sites), layers, rest.notices)
 
 
 class _Widened:

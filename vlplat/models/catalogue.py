@@ -3,6 +3,7 @@
 import tomllib
 from dataclasses import dataclass
 from importlib.resources import files
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -12,7 +13,25 @@ class CatalogueEntry:
     alias: str | None = None
 
 
+@dataclass(frozen=True)
+class Quantised:
+    """A catalogue entry in 4 bits, and the checkpoints that it could stand in for."""
+
+    ref: str
+    model_types: list[str]
+    layers: int
+    hidden: int
+
+
 def read_catalogue(package: str) -> tuple[CatalogueEntry, ...]:
-    table = tomllib.loads(files(package).joinpath("catalogue.toml").read_text(encoding="utf-8"))
+    table = _read(package)
     aliases = {ref: alias for alias, ref in table["aliases"].items()}
     return tuple(CatalogueEntry(ref, hub_id, aliases.get(ref)) for ref, hub_id in table["models"].items())
+
+
+def read_quantised(package: str) -> tuple[Quantised, ...]:
+    return tuple(Quantised(ref, *shape) for ref, shape in _read(package)["quantised"].items())
+
+
+def _read(package: str) -> dict[str, Any]:
+    return tomllib.loads(files(package).joinpath("catalogue.toml").read_text(encoding="utf-8"))

@@ -47,6 +47,11 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any]:
         return self.optional_json("generation_config.json")
 
+    @cached_property
+    def image_settings(self) -> dict[str, Any]:
+        nested = self.optional_json("processor_config.json").get("image_processor")
+        return nested or self.optional_json("preprocessor_config.json")
+
     def stop_ids(self, otherwise: int | list[int] | None = None) -> list[int]:
         stated = self.generation_config.get("eos_token_id")
         stated = otherwise if stated is None else stated

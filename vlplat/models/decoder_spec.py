@@ -24,6 +24,8 @@ class DecoderSpec:
     kv_heads: int
     head_dim: int
     norm_eps: float
+    context: int
+    longest_context: int  # with RoPE scaling
     rope_frequencies: torch.Tensor
     rope_axes: list[int]
     rope_scale: float = 1.0
@@ -77,6 +79,8 @@ def decoder_spec(text: Any, rope_axes: Callable[[Any, int], list[int]]) -> Decod
         kv_heads=text.num_key_value_heads,
         head_dim=head_dim,
         norm_eps=text.rms_norm_eps,
+        context=model_context(text),
+        longest_context=int(model_context(text) * dynamic_factor(rope)),
         rope_frequencies=frequencies,
         rope_axes=rope_axes(text, head_dim // 2),
         rope_scale=scale,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vlplat import system
 from vlplat.models.checkpoint import Checkpoint
-from vlplat.models.hub import cached_folder
+from vlplat.models.hub import CONFIG_ONLY, cached_config, cached_folder
 from vlplat.models.registry import load_registry
 from vlplat.protocol.errors import VlplatError
 
@@ -32,9 +32,21 @@ async def obtain(source: str, on_progress: OnProgress, with_code: bool = False) 
     return checkpoint
 
 
-async def _download(hub_id: str, on_progress: OnProgress) -> Path:
+async def obtain_config(source: str) -> Path:
+    """A folder that holds at least the checkpoint's config. No weight is fetched."""
+    folder = Path(source) if Path(source).is_absolute() else await asyncio.to_thread(cached_config, source)
+    folder = folder or await _download(source, lambda *_: None, CONFIG_ONLY)
+    Checkpoint(folder).config  # noqa: B018 (it raises where there is none)
+    return folder
+
+
+async def needs_download(source: str) -> bool:
+    return not Path(source).is_absolute() and await asyncio.to_thread(cached_folder, source) is None
+
+
+async def _download(hub_id: str, on_progress: OnProgress, *flags: str) -> Path:
     patience = stall_seconds()
-    command = system.python_module("vlplat.models.hub", hub_id)
+    command = system.python_module("vlplat.models.hub", hub_id, *flags)
     process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     assert process.stdout
     try:

@@ -6,13 +6,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from vlplat.placement.footprint import ImageLoad
+
 if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
     from vlplat.models.blueprint import Blueprint
     from vlplat.models.bundled_code import BundledCode
-    from vlplat.models.catalogue import CatalogueEntry
+    from vlplat.models.catalogue import CatalogueEntry, Quantised
     from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.processor_prompter import ProcessorPrompter
     from vlplat.models.prompter import Prompter
@@ -48,6 +50,7 @@ class Family:
     visible_tokens: Sequence[str] = ()  # special tokens that belong in an answer's text
     template_moves_images = False  # the chat template puts a message's images before its text
     image_text = "{image}\n"  # an image within a message's text, for a template that takes no parts
+    quantised: Sequence[Quantised] = ()
     has_processor = True  # its checkpoints hold a processor's config
 
     def prompter(self, checkpoint: Checkpoint, template: str | None = None) -> Prompter:
@@ -69,6 +72,32 @@ class Family:
         from vlplat.models.transformers_blueprint import TransformersBlueprint
 
         return TransformersBlueprint(self, checkpoint)
+
+    def image_load(self, checkpoint: Checkpoint) -> ImageLoad:
+        from vlplat.models.pretrained import load_config
+
+        config = load_config(checkpoint)
+        tower = getattr(config, "vision_config", None)
+
+        def number(*names: str, otherwise: int) -> int:
+            stated = next(filter(None, (getattr(tower, name, None) for name in names)), otherwise)
+            return int(max(stated) if isinstance(stated, list | tuple) else stated)
+
+        width, patch = number("embed_dim", "hidden_size", otherwise=1024), number("patch_size", otherwise=14)
+        usual = ImageLoad(
+            least_tokens=1,
+            most_tokens=2**20,
+            patches_per_token=4,
+            tile_patches=(number("image_size", otherwise=0) // patch) ** 2,
+            width=width,
+            inner=number("intermediate_size", otherwise=4 * width),
+            patch_pixels=3 * patch**2,
+        )
+        return usual.model_copy(update=self.refine_image_load(checkpoint, config, usual))
+
+    def refine_image_load(self, checkpoint: Checkpoint, config: Any, usual: ImageLoad) -> dict[str, Any]:
+        """The fields in which this family differs from a tower that merges four patches into a token."""
+        return {}
 
     def bundled_code(self, checkpoint: Checkpoint) -> BundledCode | None:
         """How to run the Python that comes with the checkpoint, where the family knows."""

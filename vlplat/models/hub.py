@@ -22,20 +22,27 @@ from vlplat.models.checkpoint import GPTQ_WEIGHTS, Checkpoint
 from vlplat.models.registry import load_registry
 from vlplat.protocol.errors import VlplatError
 
+CONFIG_ONLY = "--config-only"
+
 _METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _CODE = ["*.py", "*.ttf"]  # for the remote-code backend; bundled code has been seen to need its font
 _report_lock = threading.Lock()
 
 
-def cached_folder(hub_id: str, with_code: bool = False) -> Path | None:
-    """The cached snapshot, if it holds all that a launch needs."""
+def cached_config(hub_id: str) -> Path | None:
+    """The cached snapshot, if it holds a config."""
     try:
         config = try_to_load_from_cache(hub_id, "config.json")
     except errors.HFValidationError as error:
         raise VlplatError(f"{hub_id!r} is not a hub id: {error}", 400, "unknown_model") from error
-    if not isinstance(config, str):
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def cached_folder(hub_id: str, with_code: bool = False) -> Path | None:
+    """The cached snapshot, if it holds all that a launch needs."""
+    if (folder := cached_config(hub_id)) is None:
         return None
-    checkpoint = Checkpoint(Path(config).parent)
+    checkpoint = Checkpoint(folder)
     if checkpoint.missing_files(load_registry().family_of(checkpoint.config).has_processor):
         return None
     if with_code or not checkpoint.has_chat_template():  # the download that brings those may be cut short
@@ -67,7 +74,7 @@ def _turn_to_download(hub_id: str) -> Iterator[None]:
         lock.release()
 
 
-def _download(hub_id: str) -> str:
+def _download(hub_id: str, config_only: bool) -> str:
     sizes = {file.path: file.size for file in HfApi().list_repo_tree(hub_id) if isinstance(file, RepoFile)}
     if "config.json" not in sizes:
         raise VlplatError(f"{hub_id} has no config.json. Launch a checkpoint in transformers format.")
@@ -78,6 +85,8 @@ def _download(hub_id: str) -> str:
     weights = matching("model*.safetensors") or matching("pytorch_model*.bin") or matching(GPTQ_WEIGHTS)
     # Metadata first: a snapshot that has all its weights then has everything.
     stages = [names for names in (matching(*_METADATA, *_CODE), weights) if names]
+    if config_only:  # with the code, since a backend looks for it
+        stages = [matching("*config.json", "*.py")]
     total = sum(sizes[name] for names in stages for name in names)
     for names in stages:
         cached = [name for stage in stages for name in stage if _is_cached(hub_id, name)]
@@ -142,17 +151,17 @@ def _abandon(*_: object) -> None:
     os._exit(1)
 
 
-def _main(hub_id: str) -> None:
+def _main(hub_id: str, *flags: str) -> None:
     system.follow_parent()
     signal.signal(signal.SIGTERM, _abandon)
     # Progress comes once a chunk; at the client's 10 MiB, a slow line would look stalled.
     constants.DOWNLOAD_CHUNK_SIZE = 2**18
     try:
         with _turn_to_download(hub_id):
-            _report(folder=_download(hub_id))
+            _report(folder=_download(hub_id, CONFIG_ONLY in flags))
     except Exception as error:  # noqa: BLE001 (the parent raises it)
         _report(error=_explain(hub_id, error))
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1])
+    _main(*sys.argv[1:])

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import torch
 
 from vlplat.models.blueprint import Blueprint, Ends, ReadTensor
-from vlplat.models.pretrained import check_materialised
+from vlplat.models.pretrained import elements
+from vlplat.models.sites import Sites
 from vlplat.models.weights.files import Shape, check_shapes
 
 
@@ -14,6 +15,7 @@ class OriginalBlueprint(Blueprint):
     embedding: str
     final_norm: str
     head: str
+    narrow_embeddings = True
     tied = False  # the embedding stands in for a head that is not stored
 
     @abstractmethod
@@ -32,23 +34,27 @@ class OriginalBlueprint(Blueprint):
             shapes[name] = (sum(map(len, parts.values())), *first.shape[1:])
         return shapes
 
-    def load_ends(
-        self, stored: Mapping[str, Shape], read: ReadTensor, device: torch.device, dtype: torch.dtype
-    ) -> Ends:
+    def vision_elements(self) -> int:
+        return elements(self._hollow_vision().parameters())
+
+    def is_tied(self, stored: Mapping[str, Shape]) -> bool:
+        return False  # the head is read by itself, even where that reads the embedding table again
+
+    def load_ends(self, stored: Mapping[str, Shape], read: ReadTensor, sites: Sites) -> Ends:
         check_shapes(stored, self.end_tensors(stored))
         vision = self._hollow_vision()
         sources, state = self._sources(vision), {}
         for name in filter(sources.__contains__, stored):  # in the files' order, so a shard is opened once
             pieces = read(name).chunk(len(sources[name]))
             for parameter, piece in zip(sources[name], pieces, strict=True):
-                state[parameter] = piece.to(device, dtype, copy=len(pieces) > 1)
+                state[parameter] = piece.to(sites.vision.device, sites.vision.dtype, copy=len(pieces) > 1)
         vision.load_state_dict(state, assign=True)
-        check_materialised(vision)
         vision.eval().requires_grad_(False)
 
         embedding = read(self.embedding)  # rows are widened as they are looked up
+        narrower = min(sites.embeddings.dtype, embedding.dtype, key=lambda dtype: dtype.itemsize)
         return Ends(
-            embedding.to(device, min(dtype, embedding.dtype, key=lambda kind: kind.itemsize)),
+            embedding.to(sites.embeddings.device, narrower),
             read(self.final_norm),
             lambda: read(self._head_in(stored)),
             vision,

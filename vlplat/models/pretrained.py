@@ -1,18 +1,18 @@
 """Loading transformers' own models and configs, strictly."""
 
-from collections.abc import Mapping
-from itertools import chain
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
 from vlplat.models.checkpoint import Checkpoint, missing_weights, name_some
+from vlplat.models.sites import Site
 from vlplat.protocol.errors import launch_error
 
 _ASSUMED_CONTEXT = 2048  # for the few configs that state none
@@ -42,17 +42,38 @@ def dynamic_factor(rope: Mapping[str, Any] | None) -> float:
     return max(1.0, float(rope.get("factor", 1))) if rope and is_dynamic else 1.0
 
 
+def hollow_model(config: Any) -> Any:
+    with torch.device("meta"):
+        return AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
+
+
+def elements(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+def decoder_layers(model: Any) -> tuple[str, Sequence[torch.nn.Module]]:
+    """The name of the language model's list of layers, and the list; an empty one where it has none."""
+    inside = set(model.get_decoder().modules())
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists = [
+        (name, list(module))
+        for name, module in model.named_modules()
+        if module in inside and isinstance(module, torch.nn.ModuleList) and count in (None, len(module))
+    ]
+    return max(lists, key=lambda found: sum(elements(m.parameters()) for m in found[1]), default=("", []))
+
+
 def load_model(
-    source: Path | Mapping[str, torch.Tensor], config: Any, device: torch.device, dtype: torch.dtype
+    source: Path | Mapping[str, torch.Tensor], config: Any, device_map: Mapping[str, str], dtype: torch.dtype
 ) -> Any:
-    """Load straight onto `device`. Left alone, transformers fills a missing weight with random numbers."""
+    """Load straight onto the devices. Left alone, transformers fills a missing weight with random numbers."""
     folder, tensors = (source, None) if isinstance(source, Path) else (None, source)
     model, report = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].from_pretrained(
         folder,
         state_dict=tensors,
         config=config,
         dtype=dtype,
-        device_map={"": device},
+        device_map=dict(device_map),
         trust_remote_code=False,
         weights_only=True,
         output_loading_info=True,
@@ -63,17 +84,7 @@ def load_model(
     if report["mismatched_keys"]:
         names = sorted(name for name, *_ in report["mismatched_keys"])
         raise launch_error(f"The weights {name_some(names)} differ in shape from what config.json describes.")
-    check_materialised(model)
     return model.eval().requires_grad_(False)
-
-
-def check_materialised(model: torch.nn.Module) -> None:
-    tensors = chain(model.named_parameters(), model.named_buffers())
-    if hollow := [name for name, tensor in tensors if tensor.is_meta]:
-        raise launch_error(
-            f"The tensors {name_some(hollow)} were left on the meta device, with no data. "
-            "Check that the checkpoint is whole, and that this version of transformers supports it."
-        )
 
 
 def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -83,8 +94,5 @@ def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     ]
 
 
-def to_device(inputs: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(device, dtype if tensor.is_floating_point() else None)
-
-    return {name: move(value) if torch.is_tensor(value) else value for name, value in inputs.items()}
+def to_site(inputs: Mapping[str, Any], site: Site) -> dict[str, Any]:
+    return {name: site.take(value) if torch.is_tensor(value) else value for name, value in inputs.items()}

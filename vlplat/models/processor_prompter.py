@@ -10,7 +10,7 @@ from PIL.Image import Image
 from transformers import AutoProcessor
 
 from vlplat.models.checkpoint import Checkpoint
-from vlplat.models.pretrained import dynamic_factor, load_config, model_context
+from vlplat.models.pretrained import load_config
 from vlplat.models.prompter import ImageLayout, Prompt, Prompter, Tensors
 from vlplat.models.text.tokenizer import FastTokenizer
 from vlplat.protocol.errors import launch_error
@@ -31,8 +31,6 @@ class ProcessorPrompter(Prompter):
                 f"{checkpoint.folder} gives no image processor with a fast tokenizer. "
                 "Check that it has a preprocessor_config.json and a tokenizer.json."
             )
-        self.context = model_context(self.config)
-        self.context_factor = dynamic_factor(getattr(self.config.get_text_config(), "rope_parameters", None))
         self.image_token = str(getattr(self.processor, "image_token", None) or "")
         self.placeholder_id = getattr(self.config, "image_token_id", None)
         placeholder = pretrained.added_tokens_decoder.get(self.placeholder_id, "")

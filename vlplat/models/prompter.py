@@ -57,8 +57,6 @@ class Prompt:
 class Prompter(ABC):
     """Each image is preprocessed by itself, so that it can have its own limit and be cached by content."""
 
-    context: int  # the model's positions
-    context_factor = 1.0  # how many times those it reaches by dynamic RoPE scaling
     image_token: str  # what a rendered text holds, once for each image
     placeholder_id: int | None  # the token that an image's features replace
 

@@ -6,7 +6,7 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +14,8 @@ import torch
 from vlplat.models.blueprint import Blueprint, Ends, ReadTensor
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.decoder_spec import decoder_spec
-from vlplat.models.pretrained import load_config, load_model
+from vlplat.models.pretrained import elements, hollow_model, load_config, load_model
+from vlplat.models.sites import Site, Sites
 from vlplat.models.weights.files import Shape
 from vlplat.models.weights.layers import LayerNames
 
@@ -40,22 +41,39 @@ class TransformersBlueprint(Blueprint):
         used = (prefix for prefix in _LAYER_PREFIXES if any(name.startswith(prefix) for name in stored))
         return LayerNames(next(used, _LAYER_PREFIXES[0]))
 
-    def load_ends(
-        self, stored: Mapping[str, Shape], read: ReadTensor, device: torch.device, dtype: torch.dtype
-    ) -> Ends:
-        tensors = {name: read(name) for name in stored}
+    def vision_elements(self) -> int:
+        tables = self.spec.vocabulary * self.spec.hidden * (1 if self.is_tied({}) else 2)
+        return elements(self._hollow_shell.parameters()) - tables - self.spec.hidden
+
+    def is_tied(self, stored: Mapping[str, Shape]) -> bool:
+        shell = self._hollow_shell
+        both_stored = sum(name.endswith(("lm_head.weight", "embed_tokens.weight")) for name in stored) > 1
+        return shell.get_output_embeddings().weight is shell.get_input_embeddings().weight and not both_stored
+
+    def load_ends(self, stored: Mapping[str, Shape], read: ReadTensor, sites: Sites) -> Ends:
+        together = sites.vision == sites.embeddings == sites.head
+        first = sites.vision if together else Site(torch.device("cpu"), sites.vision.dtype)
+        tensors = {name: first.take(read(name)) for name in stored}
         with _without_load_report():  # transformers places them by its own renaming and tying rules
-            shell = load_model(tensors, self.shell_config(), device, dtype)
+            shell = load_model(tensors, self.shell_config(), {"": str(first.device)}, first.dtype)
 
-        def take_head() -> torch.Tensor:
-            head: torch.Tensor = shell.get_output_embeddings().weight.data
-            shell.set_output_embeddings(None)
-            return head
-
-        embedding, final_norm = shell.get_input_embeddings().weight, shell.get_decoder().norm.weight
-        return Ends(
-            embedding.data, final_norm.data, take_head, shell, partial(self._family.encode_image, shell)
+        table = shell.get_input_embeddings()
+        embedding, heads = (
+            sites.embeddings.take(table.weight.data),
+            [shell.get_output_embeddings().weight.data],
         )
+        if shell.get_output_embeddings().weight is table.weight:
+            heads = [embedding]
+        shell.set_output_embeddings(None)
+        final_norm = shell.get_decoder().norm.weight.data
+        table.weight = None  # it stays in the shell, but must not follow it to the encoder's device
+        shell.to(sites.vision.device)
+        table.weight = torch.nn.Parameter(embedding, requires_grad=False)
+        return Ends(table.weight, final_norm, heads.pop, shell, partial(self._family.encode_image, shell))
+
+    @cached_property
+    def _hollow_shell(self) -> Any:
+        return hollow_model(self.shell_config())
 
     def shell_config(self) -> Any:
         config = copy.deepcopy(self._config)

@@ -9,24 +9,13 @@ from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.placement import DEVICE_NAME, Plan
+from vlplat.protocol.sizes import parse_size
 
 Status = Literal["CREATING", "LOADING", "READY", "TERMINATING", "ERROR"]
 Stage = Literal["pending", "downloading", "loading", "warming up", "ready", "failed"]
 
 REMOTE_CODE = "remote-code"
-
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-
-
-def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([kmg]i?)?b?", text.strip().lower())
-    if not match:
-        raise ValueError(f"{text!r} is not a size; write it like 512MiB or 4GiB")
-    return int(float(match[1]) * _UNITS[match[2] or ""])
-
-
-def format_size(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
 def check_name(name: str) -> str:
@@ -46,6 +35,8 @@ class LaunchOptions(BaseModel):
     backend: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     devices: str = "auto"
+    device_map: dict[str, str | int] | None = Field(default=None, max_length=10_000)
+    cpu_spill: bool = False
     context: int | None = Field(default=None, ge=16)
     kv_cache: int | None = Field(default=None, gt=0)
     max_image_tokens: int | None = Field(default=None, gt=0)
@@ -91,10 +82,17 @@ class LaunchOptions(BaseModel):
 
     @field_validator("devices")
     @classmethod
-    def _one_device(cls, value: str) -> str:
-        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", value):
-            raise ValueError("give one device: cpu, mps or cuda:N")
-        return "cuda:0" if value == "cuda" else value
+    def _are_devices(cls, value: str) -> str:
+        names = ["cuda:0" if name.strip() == "cuda" else name.strip() for name in value.split(",")]
+        if value != "auto" and not all(re.fullmatch(DEVICE_NAME, name) for name in names):
+            raise ValueError("give cpu, mps, or cards like cuda:0,cuda:1")
+        return ",".join(dict.fromkeys(names))
+
+    @model_validator(mode="after")
+    def _map_says_it_all(self) -> Self:
+        if self.device_map is not None and (self.devices != "auto" or self.cpu_spill):
+            raise ValueError("--device-map names every device, so leave out --devices and --cpu-spill")
+        return self
 
 
 @dataclass(frozen=True)
@@ -131,6 +129,7 @@ class ReplicaInfo(BaseModel):
     progress: Progress = Progress()
     address: str | None = None
     pid: int | None = None
+    plan: Plan | None = None
     loaded: Loaded | None = None
 
 

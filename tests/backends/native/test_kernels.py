@@ -6,6 +6,7 @@ import torch
 from tests.support.local import LocalModel, Oracle, assert_same, says
 from tests.support.photos import photo
 from vlplat.backends.native import kernels
+from vlplat.models.sites import Site
 
 CHAT = [says(photo("chelsea", (200, 120)), "Describe.")]
 x86 = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="FBGEMM needs x86")
@@ -37,7 +38,7 @@ def test_kernel_that_fails_its_check_is_replaced_with_a_notice(tiny, monkeypatch
     "weight", [torch.linspace(-1, 1, 64), torch.full((64,), 2.0**17), torch.full((64,), 2.0**-30)]
 )
 def test_weights_that_float16_would_change_are_kept_whole(weight):
-    chosen = kernels.Kernels(torch.device("cpu"), torch.float32)
+    chosen = kernels.Kernels(Site(torch.device("cpu"), torch.float32))
     torch.testing.assert_close(
         chosen.linear(weight.view(8, 8))(torch.eye(8)), weight.view(8, 8).T, atol=0, rtol=0
     )

@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from vlplat.backends.native.scheduler import Chunk
+from vlplat.placement.limits import GROUP_SLOTS
 
-_GROUP_SLOTS = 32_768  # bounds what one group gathers
 _FREE_PADDING = 256  # slots of padding that cost less than another call would
 
 
@@ -92,7 +92,7 @@ def _grouped(chunks: Sequence[Chunk]) -> list[list[Chunk]]:
     for chunk in chunks:
         width = groups[-1][0].end if groups else 0
         alike = groups and chunk.end - chunk.start == 1 and width - chunk.end <= _FREE_PADDING
-        if alike and width * (len(groups[-1]) + 1) <= _GROUP_SLOTS:
+        if alike and width * (len(groups[-1]) + 1) <= GROUP_SLOTS:
             groups[-1].append(chunk)
         else:
             groups.append([chunk])

@@ -9,19 +9,17 @@ import torch
 
 from vlplat import system
 from vlplat.backends import hardware
+from vlplat.backends.audit import audit, module_tensors
 from vlplat.backends.base import Backend, Job, Setup, Subject
-from vlplat.backends.native.blocks import BLOCK_SIZE, BlockPool
+from vlplat.backends.native.blocks import BlockPool
 from vlplat.backends.native.decoder import Decoder
 from vlplat.backends.native.encoder import Encoder
 from vlplat.backends.native.engine import Engine
 from vlplat.backends.native.kernels import Kernels
 from vlplat.backends.native.runner import Runner
-from vlplat.placement.kv_cache import choose_context, plan_kv_cache
-
-ENCODER_CACHE_BYTES = 512 * 2**20
-# A step's tokens: enough to keep the device's multipliers busy, few enough that streams keep moving.
-HOST_TOKEN_BUDGET = 256
-DEVICE_TOKEN_BUDGET = 2048
+from vlplat.models.sizes import Sizes, blueprint_sizes
+from vlplat.placement.limits import BLOCK_SIZE, CARD_STEP_TOKENS, HOST_STEP_TOKENS
+from vlplat.placement.memory import feature_cache_bytes
 
 
 class NativeBackend(Backend):
@@ -31,30 +29,41 @@ class NativeBackend(Backend):
             return f"it does not read {subject.scheme} weights"
         return subject.family.native_refusal(subject.checkpoint)
 
+    @classmethod
+    def sizes(cls, subject: Subject) -> Sizes:
+        blueprint, narrow = subject.family.blueprint(subject.checkpoint), subject.files.sixteen_bit
+        return blueprint_sizes(blueprint, subject.files, subject.scheme) | {
+            "batches": True,
+            "splits": True,
+            "narrow_matrices": narrow and "fbgemm" in torch.backends.quantized.supported_engines,
+            "narrow_embeddings": narrow and blueprint.narrow_embeddings,
+        }
+
     def __init__(self, setup: Setup) -> None:
-        context = choose_context(setup.prompter.context, setup.options.context, setup.prompter.context_factor)
-        model = setup.family.blueprint(setup.checkpoint).load(setup.files, setup.device, setup.dtype)
-        kernels = Kernels(setup.device, setup.dtype)
-        decoder = Decoder(model, kernels)
+        sites, plan = setup.sites, setup.plan
+        model = setup.family.blueprint(setup.checkpoint).load(setup.files, sites)
+        ends, kernels = model.ends, {site: Kernels(site) for site in sites.distinct}
+        audit(
+            module_tensors(
+                ends.vision, lambda _, t: (sites.embeddings if t is ends.embedding else sites.vision).device
+            )
+        )
+        kernels[sites.vision].tune_encoder(ends.vision)
+        decoder = Decoder(model, sites, kernels)
         setup.files.close()
-        kernels.tune_encoder(model.ends.vision)
+        audit(decoder.tensors())
         system.release_freed_memory()
 
-        free, on_host = hardware.free_memory(setup.device), setup.device.type != "cuda"
-        feature_bytes = min(ENCODER_CACHE_BYTES, free // 16)
-        plan = plan_kv_cache(
-            setup.options, context, decoder.token_bytes, BLOCK_SIZE, free - feature_bytes, on_host
-        )
-        self.context, self.kernels, self.notices = (
-            plan.context,
-            str(kernels),
-            [*model.notices, *kernels.notices, *plan.notices],
-        )
+        self.kernels = ", ".join(sorted({name for chosen in kernels.values() for name in chosen.used}))
+        self.notices = [*model.notices, *(notice for chosen in kernels.values() for notice in chosen.notices)]
+        blocks = plan.kv_cache_tokens // BLOCK_SIZE
+        feature_bytes = feature_cache_bytes(setup.footprint, plan.context_length, sites.vision.dtype.itemsize)
+        on_host = any(site.device.type == "cpu" for site in sites.layers)
         self._engine = Engine(
-            Runner(decoder, plan.blocks, BLOCK_SIZE),
-            Encoder(model.ends, setup.device, setup.dtype, feature_bytes),
-            BlockPool(plan.blocks),
-            HOST_TOKEN_BUDGET if on_host else DEVICE_TOKEN_BUDGET,
+            Runner(decoder, blocks, BLOCK_SIZE),
+            Encoder(ends, sites.vision, feature_bytes),
+            BlockPool(blocks),
+            HOST_STEP_TOKENS if on_host else CARD_STEP_TOKENS,
             setup.emit,
         )
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()

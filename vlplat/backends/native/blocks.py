@@ -4,8 +4,7 @@ import hashlib
 from collections import Counter, OrderedDict
 
 from vlplat.backends.native.sequence import Sequence
-
-BLOCK_SIZE = 16
+from vlplat.placement.limits import BLOCK_SIZE
 
 
 class BlockPool:

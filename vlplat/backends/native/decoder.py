@@ -1,33 +1,25 @@
 """The one decoder: Llama's block, with optional biases, QK norm and multimodal RoPE, over packed tokens."""
 
-import math
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import silu
 
 from vlplat import system
 from vlplat.backends import hardware
+from vlplat.backends.audit import Placed, held_tensors
 from vlplat.backends.native.attention import PagedAttention
+from vlplat.backends.native.batch import Batch
 from vlplat.backends.native.kernels import Kernels
+from vlplat.backends.native.rope import Rope
 from vlplat.models.blueprint import NativeModel
 from vlplat.models.decoder_spec import DecoderSpec
+from vlplat.models.sites import Site, Sites
 from vlplat.models.weights.layers import LayerWeights
-
-_LOADERS = 2
-
-
-@dataclass(frozen=True)
-class Batch:
-    token_ids: torch.Tensor
-    positions: torch.Tensor  # [tokens, 3]: time, row and column, all equal for text
-    attention: PagedAttention
-    logit_rows: torch.Tensor
-    image_rows: torch.Tensor | None = None
-    image_features: torch.Tensor | None = None
-    base_stretch: torch.Tensor | None = None  # for each token, where any is not 1
-    longest: int = 0  # of the sequences, in tokens
+from vlplat.placement.limits import LOADERS
+from vlplat.protocol.placement import EMBEDDINGS, HEAD
+from vlplat.protocol.placement import layer as layer_name
 
 
 def _in_pairs(rows: int, head_dim: int) -> torch.Tensor:
@@ -73,59 +65,55 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, model: NativeModel, kernels: Kernels) -> None:
-        self.spec = spec = model.spec
-        self.device, self.dtype = kernels.device, kernels.dtype
-        self._embedding = model.ends.embedding
-        self._final_norm = kernels.rms_norm(model.ends.final_norm, spec.norm_eps)
-        self._frequencies = spec.rope_frequencies.to(self.device, torch.float32)
-        self._axes = torch.tensor(spec.rope_axes, device=self.device)
-        # The largest matrix goes first, while there is room for its copies.
-        self._head = kernels.linear(model.ends.take_head())
+    """Each part lives and runs on its own site, and the hidden states follow."""
 
-        def load(weights: LayerWeights) -> Layer:
-            layer = Layer(spec, weights, kernels)
+    def __init__(self, model: NativeModel, sites: Sites, kernels: Mapping[Site, Kernels]) -> None:
+        self.spec = spec = model.spec
+        self.sites = sites
+        self._embedding = model.ends.embedding
+        self._final_norm = kernels[sites.head].rms_norm(model.ends.final_norm, spec.norm_eps)
+        self._ropes = {site: Rope(spec, site.device) for site in sites.layers}
+        # The largest matrix goes first, while there is room for its copies.
+        self._head = kernels[sites.head].linear(model.ends.take_head())
+
+        def load(weights: LayerWeights, site: Site) -> Layer:
+            layer = Layer(spec, weights, kernels[site])
             system.release_freed_memory()
             return layer
 
         # Packing a matrix uses one core, so a few are packed at once.
-        with ThreadPoolExecutor(_LOADERS, "load", hardware.use_one_core) as pool:
-            self._layers = list(pool.map(load, model.layers))
+        with ThreadPoolExecutor(LOADERS, "load", hardware.use_one_core) as pool:
+            self._layers = list(pool.map(load, model.layers, sites.layers))
 
-    @property
-    def token_bytes(self) -> int:
-        """What one token takes in the KV cache."""
-        return self.spec.layers * 2 * self.spec.kv_heads * self.spec.head_dim * self.dtype.itemsize
+    def tensors(self) -> Iterator[Placed]:
+        yield EMBEDDINGS, self._embedding, self.sites.embeddings.device
+        for index, (held, site) in enumerate(zip(self._layers, self.sites.layers, strict=True)):
+            yield from held_tensors(layer_name(index), held, site.device)
+        for site, rope in self._ropes.items():
+            yield from held_tensors("rope", rope, site.device)
+        yield from held_tensors(HEAD, [self._final_norm, self._head], self.sites.head.device)
 
     def new_cache(self, slots: int) -> list[torch.Tensor]:
         """Left unwritten, so that the host commits a page only when it is first used."""
         shape = (slots, 2 * self.spec.kv_heads, self.spec.head_dim)
-        return [torch.empty(shape, device=self.device, dtype=self.dtype) for _ in self._layers]
+        return [torch.empty(shape, device=site.device, dtype=site.dtype) for site in self.sites.layers]
 
     def __call__(self, batch: Batch, caches: list[torch.Tensor]) -> torch.Tensor:
-        hidden = self._embedding[batch.token_ids].to(self.dtype)
+        site = self.sites.embeddings
+        hidden = self._embedding[batch.token_ids.to(site.device)].to(site.dtype)
         later_features: list[torch.Tensor] = []
         if batch.image_features is not None:
-            hidden[batch.image_rows], *later_features = batch.image_features.split(hidden.shape[1], dim=-1)
-        rotation = self._rotation(batch)
-        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
-            layer(hidden, rotation, batch.attention, cache)
+            first, *later_features = batch.image_features.split(hidden.shape[1], dim=-1)
+            hidden[batch.image_rows] = site.take(first)
+        rotations = {site: rope(batch) for site, rope in self._ropes.items()}
+        for index, (layer, cache, home) in enumerate(
+            zip(self._layers, caches, self.sites.layers, strict=True)
+        ):
+            if home is not site:
+                hidden, site = home.take(hidden), home
+            layer(hidden, rotations[site], batch.attention[site], cache)
             if index < len(later_features):
-                hidden[batch.image_rows] += later_features[index]
+                hidden[batch.image_rows] += site.take(later_features[index])
         if not len(batch.logit_rows):
             return hidden[:0]
-        return self._head(self._final_norm(hidden[batch.logit_rows]))
-
-    def _rotation(self, batch: Batch) -> torch.Tensor:
-        """For each token, and for each query and key head where they differ."""
-        spec, frequencies = self.spec, self._frequencies
-        if batch.base_stretch is not None:
-            exponents = torch.arange(0, spec.head_dim, 2, device=self.device) / spec.head_dim
-            frequencies = frequencies / batch.base_stretch[:, None] ** exponents
-        angles = (batch.positions[:, self._axes].float() * frequencies)[:, None]
-        rotation = torch.complex(angles.cos(), angles.sin()) * spec.rope_scale
-        if spec.log_n_from and batch.longest > spec.log_n_from:
-            scale = ((batch.positions[:, :1, None] + 1).log() / math.log(spec.log_n_from)).clamp_(min=1)
-            heads = (rotation * scale).expand(-1, spec.heads, -1), rotation.expand(-1, spec.kv_heads, -1)
-            return torch.cat(heads, 1)
-        return rotation
+        return self._head(self._final_norm(self.sites.head.take(hidden[batch.logit_rows])))

@@ -10,8 +10,9 @@ from greenlet import getcurrent, greenlet
 
 from vlplat.backends import hardware
 from vlplat.models.blueprint import Ends
-from vlplat.models.pretrained import blocks_of, to_device
+from vlplat.models.pretrained import blocks_of, to_site
 from vlplat.models.prompter import PromptImage, Tensors
+from vlplat.models.sites import Site
 
 _PIXEL_WAIT_SECONDS = 0.01
 
@@ -23,11 +24,11 @@ class Encoder:
     pause between blocks without being rewritten, and with no second thread to compete for the cores.
     """
 
-    def __init__(self, model: Ends, device: torch.device, dtype: torch.dtype, cache_bytes: int) -> None:
+    def __init__(self, model: Ends, site: Site, cache_bytes: int) -> None:
         self.encoded = 0
         self.current: PromptImage | None = None
         self._encode_image = model.encode_image
-        self._device, self._dtype = device, dtype
+        self._site = site
         self._cache: LRUCache[str, torch.Tensor] = LRUCache(cache_bytes, lambda features: features.nbytes)
         self._loader = ThreadPoolExecutor(1, "pixels", hardware.use_one_core)
         self._pass: greenlet | None = None
@@ -58,7 +59,7 @@ class Encoder:
         self.current = self._pass = None
 
     def _encode(self, image: PromptImage) -> torch.Tensor:
-        features = self._encode_image(to_device(self._pixels(image), self._device, self._dtype))
+        features = self._encode_image(to_site(self._pixels(image), self._site))
         if len(features) != image.layout.tokens:
             raise ValueError(
                 f"the vision encoder gave {len(features)} features for {image.layout.tokens} image tokens; "

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from vlplat.backends import hardware
 from vlplat.backends.base import Job
 from vlplat.backends.native.blocks import BlockPool
 from vlplat.backends.native.encoder import Encoder
@@ -13,12 +14,11 @@ from vlplat.backends.native.request import Request
 from vlplat.backends.native.runner import Runner
 from vlplat.backends.native.scheduler import Chunk, Scheduler
 from vlplat.backends.native.sequence import ImageSpan, Sequence
+from vlplat.placement.limits import MAX_RUNNING
 from vlplat.protocol.chat import Events, Failed
-from vlplat.protocol.errors import as_error
 
 logger = logging.getLogger(__name__)
 
-MAX_RUNNING = 256
 ENCODER_SLICE_SECONDS = 0.15  # about how long a running stream waits for someone else's image
 
 
@@ -83,11 +83,22 @@ class Engine:
             self._fail(list(self._requests), error, "The engine")
 
     def _decode(self, chunks: list[Chunk]) -> None:
+        """A step that fails is run again in halves, until it works or the request that causes it is alone."""
         try:
             logits = self._runner.run(chunks, self._requests)
-        except Exception as error:  # noqa: BLE001 (the requests are told)
-            self._fail([chunk.sequence.id for chunk in chunks], error, "Running the model")
+        except Exception as error:  # noqa: BLE001 (the request is told)
+            smaller = _halves(chunks, hardware.is_out_of_memory(error))
+            if not smaller:
+                self._fail([chunks[0].sequence.id], error, "Running the model")
+                return
+            logger.warning("A step failed, and is tried again in parts: %s", str(error)[:200])
+        else:
+            self._record(chunks, logits)
             return
+        for part in smaller:  # out here, since the exception holds the failed step's tensors
+            self._decode(part)
+
+    def _record(self, chunks: list[Chunk], logits: dict[str, torch.Tensor]) -> None:
         self._steps += 1
         for chunk in chunks:
             self._scheduler.pool.advance(chunk.sequence, chunk.end - chunk.start)
@@ -139,4 +150,15 @@ class Engine:
         logger.error("%s failed for %s", doing, ", ".join(request_ids), exc_info=error)
         for request_id in request_ids:
             self.drop(request_id)
-        self._emit([(request_id, Failed(as_error(error, doing))) for request_id in request_ids])
+        self._emit(
+            [(request_id, Failed(hardware.describe_failure(error, doing))) for request_id in request_ids]
+        )
+
+
+def _halves(chunks: list[Chunk], out_of_memory: bool) -> list[list[Chunk]]:
+    if len(chunks) > 1:
+        return [chunks[: len(chunks) // 2], chunks[len(chunks) // 2 :]]
+    [chunk] = chunks
+    if out_of_memory and chunk.end - chunk.start > 1:  # the next step takes the rest
+        return [[Chunk(chunk.sequence, chunk.start, (chunk.start + chunk.end) // 2)]]
+    return []

@@ -3,9 +3,9 @@
 import torch
 
 from vlplat.models.weights.projection import Int4Matrix
+from vlplat.placement.limits import WIDENED_WEIGHTS
 
 _TILE_WEIGHTS = {"cpu": 2**19}  # how many are widened at once: what a core's cache holds
-_DEVICE_TILE_WEIGHTS = 2**25
 
 
 class Widening:
@@ -13,7 +13,7 @@ class Widening:
 
     def __init__(self, matrix: Int4Matrix, device: torch.device, dtype: torch.dtype) -> None:
         self._groups, self._size, self._outputs = matrix.codes.shape
-        self._tile = max(1, _TILE_WEIGHTS.get(device.type, _DEVICE_TILE_WEIGHTS) // matrix.codes[0].numel())
+        self._tile = max(1, _TILE_WEIGHTS.get(device.type, WIDENED_WEIGHTS) // matrix.codes[0].numel())
         self.codes = self._pack(matrix.codes[..., ::2] | matrix.codes[..., 1::2] << 4).to(device)
         self.zeros, self.scales = matrix.zeros.to(device), matrix.scales.to(device)
 

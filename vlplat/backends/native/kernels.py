@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 from vlplat.backends.native import int4
+from vlplat.models.sites import Site
 from vlplat.models.weights.projection import Int4Matrix, Projection, fuse
 
 logger = logging.getLogger(__name__)
@@ -54,17 +55,17 @@ def survives_float16(weight: torch.Tensor) -> bool:
 class Kernels:
     """Gives the fastest form that passed its check, and remembers what it gave."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(self, site: Site) -> None:
+        self.device, self.dtype = site.device, site.dtype
         self.notices: list[str] = []
-        self._used: set[str] = set()
+        self.used: set[str] = set()
         self._checking = threading.Lock()
-        self._tuned = (device.type, dtype) == ("cpu", torch.float32)
+        self._tuned = (site.device.type, site.dtype) == ("cpu", torch.float32)
         self._onednn = self._tuned and self._passes("oneDNN", _check_onednn)
         self._fbgemm = self._tuned and self._passes("FBGEMM", partial(_check, fbgemm))
 
     def __str__(self) -> str:
-        return ", ".join(sorted(self._used))
+        return ", ".join(sorted(self.used))
 
     def fused(self, parts: Sequence[Projection]) -> Function:
         """The outputs of all the parts side by side, in one multiplication where they are stored alike."""
@@ -78,7 +79,7 @@ class Kernels:
         bias = None if bias is None else bias.to(self.device, self.dtype)
         if isinstance(weight, Int4Matrix):
             name, kernel = self._int4_kernel(weight)
-            self._used.add(name)
+            self.used.add(name)
             return int4.Int4Linear(kernel, weight, bias, self.device, self.dtype)
         weight = weight.to(self.device, self.dtype)
         packer: Packer
@@ -86,7 +87,7 @@ class Kernels:
             name, packer = "FBGEMM", fbgemm
         else:
             name, packer = ("oneDNN", onednn) if self._onednn else ("torch", plain)
-        self._used.add(name)
+        self.used.add(name)
         return packer(weight, bias)
 
     def rms_norm(self, weight: torch.Tensor, eps: float) -> Function:
@@ -101,7 +102,7 @@ class Kernels:
         """Swap the linear layers inside one of transformers' models, which see many rows."""
         if not self._onednn:
             return
-        self._used.add("oneDNN")
+        self.used.add("oneDNN")
         gelus = {}
         for module in list(encoder.modules()):
             for first, activation in _MLP_PARTS:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from vlplat.backends.native.attention import PagedAttention, attention_order
-from vlplat.backends.native.decoder import Batch, Decoder
+from vlplat.backends.native.batch import Batch
+from vlplat.backends.native.decoder import Decoder
 from vlplat.backends.native.request import Request
 from vlplat.backends.native.scheduler import Chunk
 
@@ -15,6 +16,7 @@ class Runner:
     def __init__(self, decoder: Decoder, blocks: int, block_size: int) -> None:
         self._decoder, self._block_size = decoder, block_size
         self.spec = decoder.spec
+        self._sites = set(decoder.sites.layers)
         self._caches = decoder.new_cache(blocks * block_size)
 
     def run(self, chunks: Sequence[Chunk], requests: Mapping[str, Request]) -> dict[str, torch.Tensor]:
@@ -24,7 +26,6 @@ class Runner:
         return dict(zip((chunk.sequence.id for chunk in chunks if chunk.gives_token), logits, strict=True))
 
     def _batch(self, chunks: Sequence[Chunk], requests: Mapping[str, Request]) -> Batch:
-        device = self._decoder.device
         token_ids: list[int] = []
         positions, logit_rows, image_rows, features = [], [], [], []
         for chunk in chunks:
@@ -42,13 +43,13 @@ class Runner:
         stretch = None
         if any(chunk.sequence.base_stretch(chunk.end - 1) != 1 for chunk in chunks):
             each = [chunk.sequence.base_stretch(i) for chunk in chunks for i in range(chunk.start, chunk.end)]
-            stretch = torch.tensor(each, device=device)
+            stretch = torch.tensor(each)
         return Batch(
-            ids.to(device),
-            torch.from_numpy(np.concatenate(positions)).to(device),
-            PagedAttention(chunks, self._block_size, device, self._decoder.dtype),
-            torch.tensor(logit_rows, dtype=torch.long, device=device),
-            torch.cat(image_rows).to(device) if image_rows else None,
+            ids,
+            torch.from_numpy(np.concatenate(positions)),
+            {site: PagedAttention(chunks, self._block_size, site.device, site.dtype) for site in self._sites},
+            torch.tensor(logit_rows, dtype=torch.long),
+            torch.cat(image_rows) if image_rows else None,
             torch.cat(features) if features else None,
             stretch,
             max(chunk.end for chunk in chunks),

@@ -4,6 +4,7 @@ So sampling, stopping, logprobs and usage are those of every other backend.
 """
 
 import base64
+import math
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,12 +19,16 @@ from vlplat.backends.environment import ensure_environment, merge_pins
 from vlplat.backends.remote_code.conversation import check_order, conversation
 from vlplat.backends.serial import SerialBackend
 from vlplat.models.checkpoint import name_some
-from vlplat.placement.kv_cache import choose_context
+from vlplat.models.sizes import Sizes, blueprint_sizes
 from vlplat.protocol.chat import ChatRequest
 from vlplat.protocol.errors import VlplatError, launch_error
 
 _SAMPLE = "A picture of 2 cats."
-_FAULTS = {"missing": "were missing", "unexpected": "were left over", "meta": "were left on the meta device"}
+_FAULTS = {
+    "missing": "were missing",
+    "unexpected": "were left over",
+    "meta": "were left on meta, or on another device",
+}
 
 
 class RemoteCodeBackend(SerialBackend):
@@ -44,6 +49,16 @@ class RemoteCodeBackend(SerialBackend):
         if subject.options.chat_template is not None:
             return "its own code writes the prompt, so --chat-template would have no effect"
         return None
+
+    @classmethod
+    def sizes(cls, subject: Subject) -> Sizes:
+        """The family's model, and whatever more the files hold."""
+        sizes = blueprint_sizes(subject.family.blueprint(subject.checkpoint), subject.files, subject.scheme)
+        counted = sum(layer.matrices + layer.vectors for layer in sizes["layers"])
+        counted += sizes["vision"] + 2 * sizes["vocabulary"] * sizes["hidden"]
+        stored = 0 if subject.scheme else sum(map(math.prod, subject.files.shapes.values()))
+        more = {"vision": sizes["vision"] + max(0, stored - counted), "quantised_layer": None}
+        return sizes | more | {"batches": False, "splits": False}
 
     def check(self, request: ChatRequest) -> None:
         if request.ignore_eos:
@@ -69,7 +84,6 @@ class RemoteCodeBackend(SerialBackend):
         code = setup.family.bundled_code(setup.checkpoint)
         assert code is not None  # `refusal` saw to that
         self._settings = code.settings
-        self.context = choose_context(setup.prompter.context, options.context, setup.prompter.context_factor)
         pins = merge_pins(code.pins, options.pins)
         python = ensure_environment(options.remote_python or code.python, pins, with_torch=True)
         with ExitStack() as resources:
@@ -81,8 +95,8 @@ class RemoteCodeBackend(SerialBackend):
             self._child.send(
                 folder=str(setup.checkpoint.folder),
                 driver=str(code.driver),
-                device_map={"": str(setup.device)},
-                dtype=str(setup.dtype).removeprefix("torch."),
+                device_map={"": str(setup.sites.vision.device)},
+                dtype=setup.plan.dtype,
                 sample=setup.prompter.tokenizer.encode(_SAMPLE),
             )
             self._accept(self._child.receive(), pins)
@@ -140,7 +154,7 @@ class RemoteCodeBackend(SerialBackend):
 
     def _answer(self, job: Job, message: dict[str, Any]) -> None:
         if count := message.get("prompt_tokens"):  # its prompt can differ from the family's
-            job.answer.recount_prompt(count, self.context)
+            job.answer.recount_prompt(count, self._setup.plan.context_length)
         logits = torch.frombuffer(bytearray(base64.b64decode(message["logits"])), dtype=torch.float32)
         token = self._next_token(job, logits)
         self._child.send(**{"abort": job.id} if job.answer.finished else {"token": token})

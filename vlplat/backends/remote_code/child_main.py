@@ -75,11 +75,12 @@ class Session:
                 block.register_forward_pre_hook(self._stop_if_aborted)
         embedding = self._driver["language_model"](self._model).get_input_embeddings()
         embedding.register_forward_pre_hook(self._count_prompt)
+        [device] = launch["device_map"].values()
         tensors = chain(self._model.named_parameters(), self._model.named_buffers())
         pipe.send(
             missing=sorted(report["missing_keys"]),
             unexpected=sorted(name for name in report["unexpected_keys"] if not name.endswith("inv_freq")),
-            meta=[name for name, tensor in tensors if tensor.is_meta],
+            meta=[name for name, tensor in tensors if str(tensor.device) not in (device, f"{device}:0")],
             sample=self._tokenizer.decode(launch["sample"]),
             transformers=transformers.__version__,
         )

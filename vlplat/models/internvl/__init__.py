@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from vlplat.models.catalogue import read_catalogue
+from vlplat.models.catalogue import read_catalogue, read_quantised
 from vlplat.models.family import Family
 
 if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
+    from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.processor_prompter import ProcessorPrompter
     from vlplat.models.prompter import Tensors
+    from vlplat.placement.footprint import ImageLoad
 
 
 class InternVL(Family):
     name = "internvl"
     model_types = native_model_types = ("internvl",)
     catalogue = read_catalogue(__name__)
+    quantised = read_quantised(__name__)
     visible_tokens = ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>")
 
     def fit_image(self, prompter: ProcessorPrompter, picture: Image, limit: int, alone: bool) -> Tensors:
@@ -26,6 +29,11 @@ class InternVL(Family):
         affordable = limit // prompter.processor.image_seq_length - 1  # one goes to the thumbnail
         tiles = max(1, min(processor.max_patches, affordable))
         return prompter.preprocess(picture, min_patches=min(processor.min_patches, tiles), max_patches=tiles)
+
+    def refine_image_load(self, checkpoint: Checkpoint, config: Any, usual: ImageLoad) -> dict[str, Any]:
+        tokens, tiles = config.image_seq_length, checkpoint.image_settings.get("max_patches", 12)
+        sizes = {"least_tokens": tokens, "most_tokens": tokens * (tiles + 1)}
+        return sizes | {"patches_per_token": usual.tile_patches / tokens, "by_tile": True}
 
     def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
         import torch

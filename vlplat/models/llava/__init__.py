@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
+    from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.processor_prompter import ProcessorPrompter
     from vlplat.models.prompter import Tensors
+    from vlplat.placement.footprint import ImageLoad
 
 _IMAGES_IN_SAMPLE = "batch_num_images"  # OneVision cuts an image into tiles only where this is 1
 
@@ -42,6 +44,17 @@ class Llava(Family):
 
     def smallest_side(self, prompter: ProcessorPrompter) -> int:
         return int(prompter.config.vision_config.image_size)
+
+    def refine_image_load(self, checkpoint: Checkpoint, config: Any, usual: ImageLoad) -> dict[str, Any]:
+        tile, grids = usual.tile_patches, getattr(config, "image_grid_pinpoints", None)
+        if not grids:
+            return {"least_tokens": tile, "most_tokens": tile, "patches_per_token": 1}
+        tiles = max(height * width for height, width in grids) // config.vision_config.image_size**2
+        return {
+            "least_tokens": tile * (3 if config.model_type == "llava_next" else 1),
+            "most_tokens": int(tile * (tiles * 1.05 + 1)),  # each row of patches ends in a token of its own
+            "patches_per_token": 1.5,  # padding is encoded, and then dropped
+        }
 
     def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
         # The outer model's method would drop the number of images in the sample.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
-from vlplat.models.catalogue import read_catalogue
+from vlplat.models.catalogue import read_catalogue, read_quantised
 from vlplat.models.family import Family
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.processor_prompter import ProcessorPrompter
     from vlplat.models.prompter import Prompter, Tensors
+    from vlplat.placement.footprint import ImageLoad
 
 
 class QwenVL(Family):
@@ -22,6 +23,7 @@ class QwenVL(Family):
     native_model_types = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
     model_types = (*native_model_types, "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
     catalogue = read_catalogue(__name__)
+    quantised = read_quantised(__name__)
     visible_tokens = tuple(
         f"<|{marker}_{edge}|>" for marker in ("object_ref", "box", "quad") for edge in ("start", "end")
     )
@@ -48,6 +50,14 @@ class QwenVL(Family):
             # The processor rounds a small or thin picture's sides up, which can overshoot.
             most = max(token_pixels, int(most * min(0.9, limit / tokens)))
             least = min(least, most)
+
+    def refine_image_load(self, checkpoint: Checkpoint, config: Any, usual: ImageLoad) -> dict[str, Any]:
+        tower = config.vision_config
+        return {
+            "patches_per_token": tower.spatial_merge_size**2,
+            "patch_pixels": usual.patch_pixels * tower.temporal_patch_size,
+            "features": 1 + len(getattr(tower, "deepstack_visual_indexes", None) or ()),
+        }
 
     def image_grid(self, prompter: ProcessorPrompter, inputs: Tensors) -> tuple[int, int]:
         merge = prompter.processor.image_processor.merge_size

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
+    from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.processor_prompter import ProcessorPrompter
     from vlplat.models.prompter import Tensors
+    from vlplat.placement.footprint import ImageLoad
 
 
 class SmolVLM(Family):
@@ -32,6 +34,17 @@ class SmolVLM(Family):
             if math.ceil(edge / tile) * math.ceil(edge * aspect / tile) <= affordable:
                 return prompter.preprocess(picture, size={"longest_edge": edge})
         return prompter.preprocess(picture, do_image_splitting=False)
+
+    def refine_image_load(self, checkpoint: Checkpoint, config: Any, usual: ImageLoad) -> dict[str, Any]:
+        tokens = usual.tile_patches // config.scale_factor**2
+        longest = checkpoint.image_settings.get("size", {}).get("longest_edge", 2048)
+        return {
+            "least_tokens": tokens,
+            "most_tokens": tokens * (math.ceil(longest / config.vision_config.image_size) ** 2 + 1),
+            "patches_per_token": config.scale_factor**2,
+            "patch_pixels": usual.patch_pixels * 5 // 3,  # with a mask of 64-bit integers
+            "by_tile": True,
+        }
 
     def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
         import torch

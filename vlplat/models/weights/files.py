@@ -21,7 +21,10 @@ _MAPPED_BYTES = 128 * 2**20  # pages that were read stay resident until their sh
 
 
 class WeightFiles:
-    """Thread-safe. At most one pickle shard is open, and no tensor that `read` returns keeps it alive."""
+    """Thread-safe. At most one pickle shard is open, and no tensor that `read` returns keeps it alive.
+
+    It has no tensors where a file is absent, as in a folder that is only planned for.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.shapes: dict[str, Shape] = {}
@@ -29,8 +32,12 @@ class WeightFiles:
         self._lock = threading.Lock()
         self._open: tuple[Path, dict[str, torch.Tensor]] | None = None
         self._bytes_read = 0
-        for path in checkpoint.weight_files():
-            for name, shape in _read_shapes(path).items():
+        paths = checkpoint.weight_files()
+        present = all(path.is_file() for path in paths)
+        self.sixteen_bit = present or "float32" not in map(checkpoint.config.get, ("dtype", "torch_dtype"))
+        for path in paths if present else ():
+            for name, (shape, is_float32) in _read_headers(path).items():
+                self.sixteen_bit &= not (is_float32 and len(shape) == 2 and name.endswith("weight"))
                 if not name.endswith(_DERIVED):
                     self.shapes[name], self._paths[name] = shape, path
 
@@ -70,12 +77,18 @@ def check_shapes(stored: Mapping[str, Shape], expected: Mapping[str, Shape]) -> 
         )
 
 
-def _read_shapes(path: Path) -> dict[str, Shape]:
+def _read_headers(path: Path) -> dict[str, tuple[Shape, bool]]:
+    """Each tensor's shape, and whether it is in float32."""
     if path.suffix != ".safetensors":
-        return {name: tuple(tensor.shape) for name, tensor in _unpickle(path, "meta").items()}
+        return {
+            name: (tuple(t.shape), t.dtype == torch.float32) for name, t in _unpickle(path, "meta").items()
+        }
     try:
         with safe_open(path, framework="pt") as file:
-            return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            return {
+                name: (tuple(part.get_shape()), part.get_dtype() == "F32") for name, part in slices.items()
+            }
     except SafetensorError as error:
         raise _damaged(path, error) from error
 

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any
 from vlplat.models.bundled_code import BundledCode
 from vlplat.models.family import Family
 from vlplat.models.internvl import InternVL
-from vlplat.models.internvl.original.config import decoder_name, pixel_statistics
+from vlplat.models.internvl.original.config import (
+    decoder_name,
+    most_tiles,
+    patch_side,
+    pixel_statistics,
+    tile_side,
+    tile_tokens,
+)
+from vlplat.placement.footprint import ImageLoad
 
 if TYPE_CHECKING:
     from vlplat.models.blueprint import Blueprint
@@ -22,6 +30,7 @@ _MODEL_TYPE = "internvl_chat"
 class InternVLChat(Family):
     name = InternVL.name
     visible_tokens = InternVL.visible_tokens
+    quantised = InternVL.quantised
     has_processor = False
 
     def recognises(self, config: Mapping[str, Any]) -> bool:
@@ -47,6 +56,20 @@ class InternVLChat(Family):
         from vlplat.models.internvl.original.blueprint import InternVLBlueprint
 
         return InternVLBlueprint(self, checkpoint)
+
+    def image_load(self, checkpoint: Checkpoint) -> ImageLoad:
+        tower, tokens = checkpoint.section("vision_config"), tile_tokens(checkpoint)
+        patches = (tile_side(checkpoint) // patch_side(checkpoint)) ** 2
+        return ImageLoad(
+            least_tokens=tokens,
+            most_tokens=tokens * (most_tiles(checkpoint) + 1),
+            patches_per_token=patches / tokens,
+            tile_patches=patches,
+            by_tile=True,
+            width=tower.get("hidden_size", 3200),
+            inner=tower.get("intermediate_size", 12800),
+            patch_pixels=3 * patch_side(checkpoint) ** 2,
+        )
 
     def bundled_code(self, checkpoint: Checkpoint) -> BundledCode:
         from vlplat.models.internvl.original.prompter import stand_in_template

@@ -149,7 +149,9 @@ def _text_config(checkpoint: Checkpoint) -> Any:
     fields = {name: copy.deepcopy(stated[name]) for name in _DECODER_FIELDS if stated.get(name) is not None}
     if decoder == _INTERNLM2:
         fields["attention_bias"] = stated.get("bias", True)
-    return AutoConfig.for_model(_DECODERS[decoder], **fields)
+    if decoder not in _DECODERS:  # only bundled code runs it; Llama's shape serves for planning its memory
+        fields = {name: value for name, value in fields.items() if not name.startswith("rope_")}
+    return AutoConfig.for_model(_DECODERS.get(decoder, "llama"), **fields)
 
 
 def _by_key_head(spec: DecoderSpec) -> Rows:

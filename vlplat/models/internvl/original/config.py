@@ -24,6 +24,20 @@ def downsample_ratio(checkpoint: Checkpoint) -> float:
     return float(checkpoint.config.get("downsample_ratio", 0.5))
 
 
+def patch_side(checkpoint: Checkpoint) -> int:
+    return int(checkpoint.section("vision_config").get("patch_size", 14))
+
+
+def tile_tokens(checkpoint: Checkpoint) -> int:
+    return int((tile_side(checkpoint) // patch_side(checkpoint) * downsample_ratio(checkpoint)) ** 2)
+
+
+def most_tiles(checkpoint: Checkpoint) -> int:
+    """Not counting the thumbnail."""
+    config = checkpoint.config
+    return int(config.get("max_dynamic_patch", 6)) if config.get("dynamic_image_size") else 1
+
+
 def pixel_statistics(checkpoint: Checkpoint) -> tuple[list[float], list[float]]:
     """All that holds of preprocessor_config.json: the crop that it describes is never used."""
     stated = _IMAGENET | checkpoint.optional_json("preprocessor_config.json")

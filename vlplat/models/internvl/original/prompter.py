@@ -6,9 +6,8 @@ from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_t
 
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.family import Family
-from vlplat.models.internvl.original.config import downsample_ratio, tile_side
+from vlplat.models.internvl.original.config import most_tiles, tile_side, tile_tokens
 from vlplat.models.original_prompter import IMAGE_MARKER, OriginalPrompter, turn_template
-from vlplat.models.pretrained import dynamic_factor
 from vlplat.models.prompter import ImageLayout, Tensors
 from vlplat.models.text.split_tokenizer import SentencePieceTokenizer
 from vlplat.models.text.tokenizer import FastTokenizer, Tokenizer
@@ -41,14 +40,11 @@ class InternVLPrompter(OriginalPrompter):
 
     def __init__(self, family: Family, checkpoint: Checkpoint, template: str | None) -> None:
         config = checkpoint.config
-        self.context = checkpoint.section("llm_config").get("max_position_embeddings", 2048)
-        self.context_factor = dynamic_factor(checkpoint.section("llm_config").get("rope_scaling"))
         self._side = tile_side(checkpoint)
-        patches = self._side // checkpoint.section("vision_config").get("patch_size", 14)
-        self.tile_tokens = int((patches * downsample_ratio(checkpoint)) ** 2)
+        self.tile_tokens = tile_tokens(checkpoint)
         self._thumbnail = bool(config.get("use_thumbnail"))
         self._fewest = config.get("min_dynamic_patch", 1)
-        self._most = config.get("max_dynamic_patch", 6) if config.get("dynamic_image_size") else 1
+        self._most = most_tiles(checkpoint)
         markers = {IMAGE_MARKER, *self.image_tokens, "<|im_start|>", "<|im_end|>"}
         tokenizer = _load_tokenizer(family, checkpoint, markers)
         stops = [tokenizer.named.get("eos_token", "")]

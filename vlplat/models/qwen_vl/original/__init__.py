@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vlplat.models.bundled_code import BundledCode
 from vlplat.models.family import Family
 from vlplat.models.qwen_vl import QwenVL
+from vlplat.placement.footprint import ImageLoad
 
 if TYPE_CHECKING:
     from vlplat.models.blueprint import Blueprint
@@ -20,6 +21,7 @@ class QwenVLChat(Family):
     name = QwenVL.name
     visible_tokens = ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>")
     image_text = "Picture {number}: {image}\n"
+    quantised = QwenVL.quantised
     has_processor = False
 
     def recognises(self, config: Mapping[str, Any]) -> bool:
@@ -43,6 +45,22 @@ class QwenVLChat(Family):
         from vlplat.models.qwen_vl.original.blueprint import QwenBlueprint
 
         return QwenBlueprint(checkpoint)
+
+    def image_load(self, checkpoint: Checkpoint) -> ImageLoad:
+        visual = checkpoint.section("visual")
+        tokens, width, patch = (
+            visual.get("n_queries", 256),
+            visual.get("width", 1664),
+            visual.get("patch_size", 14),
+        )
+        return ImageLoad(
+            least_tokens=tokens,
+            most_tokens=tokens,
+            patches_per_token=(visual.get("image_size", 448) // patch) ** 2 / tokens,
+            width=width,
+            inner=int(width * visual.get("mlp_ratio", 4.9231)),
+            patch_pixels=3 * patch**2,
+        )
 
     def bundled_code(self, checkpoint: Checkpoint) -> BundledCode | None:
         if checkpoint.generation_config.get("chat_format") == "raw":  # a base model's `chat` refuses to run

@@ -28,7 +28,6 @@ class QwenPrompter(OriginalPrompter):
 
     def __init__(self, family: Family, checkpoint: Checkpoint, template: str | None) -> None:
         visual, path = checkpoint.section("visual"), checkpoint.folder / "qwen.tiktoken"
-        self.context = checkpoint.config.get("max_position_embeddings", 8192)
         self.tile_tokens = visual.get("n_queries", 256)
         self._side = visual.get("image_size", 448)
         if not path.is_file():

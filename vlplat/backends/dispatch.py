@@ -1,0 +1,56 @@
+"""Putting one of transformers' models on a plan's devices, through accelerate."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from accelerate import dispatch_model
+from accelerate.hooks import remove_hook_from_module
+
+from vlplat.backends.audit import audit, module_tensors
+from vlplat.models.pretrained import decoder_layers
+from vlplat.models.sites import Sites
+from vlplat.protocol.placement import HOST
+
+
+def module_map(model: Any, sites: Sites) -> dict[str, str]:
+    """From the real module tree, so that one with nothing but buffers, such as RoPE's, has a place too."""
+    if len(sites.distinct) == 1:
+        return {"": str(sites.vision.device)}
+    name_of = {module: name for name, module in model.named_modules()}
+    layers, decoder = decoder_layers(model)[0], model.get_decoder()
+    placed = {f"{layers}.{index}": site for index, site in enumerate(sites.layers)}
+    placed[name_of[model.get_input_embeddings()]] = sites.embeddings
+    for module in (model.get_output_embeddings(), getattr(decoder, "norm", None)):
+        placed |= {name_of[module]: sites.head} if module is not None else {}
+    for name in list(_beside(model, "", placed)):
+        placed[name] = sites.embeddings if name.startswith(f"{name_of[decoder]}.") else sites.vision
+    return {name: str(site.device) for name, site in placed.items()}
+
+
+def run_in_place(model: Any, device_map: Mapping[str, str]) -> None:
+    """Left alone, accelerate keeps the host's modules on `meta`, and copies each to a card to run it."""
+    if HOST in device_map.values() and len(set(device_map.values())) > 1:
+        remove_hook_from_module(model, recurse=True)
+        dispatch_model(model, dict(device_map), main_device=HOST, skip_keys=model._skip_keys_device_placement)
+
+
+def audit_model(model: torch.nn.Module, device_map: Mapping[str, str]) -> None:
+    def planned(name: str, _: torch.Tensor) -> torch.device:
+        while name and name not in device_map:
+            name = name.rpartition(".")[0]
+        return torch.device(device_map[name])
+
+    audit(module_tensors(model, planned))
+
+
+def _beside(module: torch.nn.Module, prefix: str, placed: Mapping[str, object]) -> Iterator[str]:
+    """The largest parts of `module` that hold nothing which is placed."""
+    own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+    yield from (prefix + name for name, _ in own)
+    for name, child in module.named_children():
+        if any(other.startswith(f"{prefix}{name}.") for other in placed):
+            yield from _beside(child, f"{prefix}{name}.", placed)
+        elif prefix + name not in placed:
+            yield prefix + name

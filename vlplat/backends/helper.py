@@ -1,0 +1,35 @@
+"""A short-lived process that imports torch for one that must not. It reads a JSON request, and replies."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from vlplat import system
+from vlplat.protocol.errors import as_error
+from vlplat.protocol.models import LaunchOptions
+
+
+def measure(request: dict[str, Any]) -> object:
+    from vlplat.backends.examination import Examination
+
+    return Examination(Path(request["folder"]), LaunchOptions(**request["options"])).footprint.model_dump()
+
+
+def probe(request: dict[str, Any]) -> object:
+    from vlplat.backends.probe import probe_devices
+
+    return probe_devices(request["dtypes"])
+
+
+def _main(task: str) -> None:
+    system.follow_parent()
+    try:
+        reply = {"result": {"measure": measure, "probe": probe}[task](json.load(sys.stdin))}
+    except Exception as error:  # noqa: BLE001 (the parent raises it)
+        reply = {"error": as_error(error, "Reading the model" if task == "measure" else "Trying torch").args}
+    print(f"\n{json.dumps(reply)}", flush=True)
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

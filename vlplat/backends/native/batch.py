@@ -1,0 +1,23 @@
+"""One step's tokens, packed for the decoder."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from vlplat.backends.native.attention import PagedAttention
+from vlplat.models.sites import Site
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The features are on the encoder's device, and the other tensors on the host."""
+
+    token_ids: torch.Tensor
+    positions: torch.Tensor  # [tokens, 3]: time, row and column, all equal for text
+    attention: Mapping[Site, PagedAttention]
+    logit_rows: torch.Tensor
+    image_rows: torch.Tensor | None
+    image_features: torch.Tensor | None
+    base_stretch: torch.Tensor | None  # for each token, where any is not 1
+    longest: int  # of the sequences, in tokens

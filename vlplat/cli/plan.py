@@ -1,0 +1,89 @@
+"""`vlplat plan`."""
+
+import asyncio
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from vlplat.cli import local_server
+from vlplat.cli.terminal import naming_flags, print_json, printable
+from vlplat.client.client import Client
+from vlplat.client.wire import launch_body
+from vlplat.cluster.ledger import Ledger
+from vlplat.cluster.planning import Planner
+from vlplat.models.registry import load_registry
+from vlplat.placement.device_map import describe_modules
+from vlplat.protocol.models import LaunchOptions
+from vlplat.protocol.placement import DeviceUse, Plan, parse_assumed
+from vlplat.protocol.sizes import format_size
+from vlplat.protocol.validation import validate
+
+_BAR_WIDTH = 60
+_PARTS = {  # a character and a colour for each, so that the bar reads without colour too
+    "weights": ("#", "blue"),
+    "KV cache": ("=", "green"),
+    "vision peak": ("*", "magenta"),
+    "working": ("+", "yellow"),
+    "headroom": (".", "bright_black"),
+}
+
+
+def plan(ref: str, options: dict[str, Any], assume: str | None, as_json: bool) -> bool:
+    """Returns whether it fits."""
+    body = launch_body(ref, None, options)
+    with Client() as client, naming_flags():
+        # A server knows what its models have reserved.
+        if assume is None and (not local_server.is_local(client) or local_server.is_running(client)):
+            made = Plan.model_validate(client._call("POST", "/v1/plan", body).json())
+        else:
+            source = load_registry().resolve(body["model_name"]).location
+            checked = validate({name: body[name] for name in options}, LaunchOptions)
+            assumed = [] if assume is None else parse_assumed(assume)
+            made = asyncio.run(Planner(Ledger()).plan(source, checked, assumed))
+    if as_json:
+        print_json(made.model_dump())
+    else:
+        Console(soft_wrap=True).print(_draw(made))
+    return made.fits
+
+
+def _draw(made: Plan) -> Text:
+    text = Text(f"{made.family} on {made.backend}, with {format_size(made.weights_bytes)} of weights\n")
+    for use in made.devices:
+        modules = describe_modules(
+            [module for module, device in made.device_map.items() if device == use.name]
+        )
+        text.append(f"\n{use.name}", "bold")
+        text.append(f" ({format_size(max(0, use.free_bytes))} free): ")
+        text.append(f"{modules}, in {use.dtype}\n" if modules else "the process and its images\n")
+        text += _bar(use)
+    summary = (
+        f"It fits, with a context of {made.context_length:,} and a KV cache of {made.kv_cache_tokens:,} "
+        f"tokens.\nRequests at once: {made.concurrent_requests:,}, each of {made.request_tokens:,} tokens "
+        f"with an image of {made.image_tokens:,}."
+    )
+    notes = [f"Note: {notice}" for notice in made.notices]
+    return text.append(printable("\n".join(["", made.refusal or summary, *notes])))
+
+
+def _bar(use: DeviceUse) -> Text:
+    sizes = (
+        use.weights_bytes,
+        use.kv_cache_bytes,
+        use.vision_peak_bytes,
+        use.working_bytes,
+        use.headroom_bytes,
+    )
+    parts = {name: size for name, size in zip(_PARTS, sizes, strict=True) if size > 0}
+    widths = {name: max(1, round(_BAR_WIDTH * size / sum(parts.values()))) for name, size in parts.items()}
+    widths[max(widths, key=widths.__getitem__)] += _BAR_WIDTH - sum(widths.values())
+    bar = Text.assemble(
+        "  [", *((_PARTS[name][0] * width, _PARTS[name][1]) for name, width in widths.items()), "]"
+    )
+    if use.headroom_bytes < 0:
+        bar.append(f" {format_size(-use.headroom_bytes)} over", "bold red")
+    bar.append("\n")
+    for name, size in parts.items():
+        bar += Text.assemble("  ", _PARTS[name], f" {name} {format_size(size)}")
+    return bar.append("\n")

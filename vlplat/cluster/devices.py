@@ -1,0 +1,103 @@
+"""This machine's devices and their free memory. NVML is asked, so no card gets a CUDA context for it."""
+
+import os
+import platform
+from dataclasses import dataclass, field
+from typing import Any
+
+import pynvml
+
+from vlplat import system
+from vlplat.protocol.placement import HOST, Device
+
+_APPLE_GPU_SHARE = 2 / 3  # of the memory: the least that macOS lets the GPU have
+
+
+@dataclass
+class Survey:
+    devices: list[Device]
+    driver: str | None = None
+    problems: list[str] = field(default_factory=list)
+
+
+def host_device() -> Device:
+    total, free = system.host_memory()
+    return Device(name=HOST, label=platform.machine(), total_bytes=total, free_bytes=free, has_bfloat16=False)
+
+
+def survey_devices() -> Survey:
+    """It can block for as long as the driver does."""
+    host = host_device()
+    survey = Survey([])
+    try:
+        pynvml.nvmlInit()
+        try:
+            _add_cards(survey)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        if error.value not in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
+            survey.problems.append(f"NVIDIA's driver does not answer ({error}). Check it with nvidia-smi.")
+    if system.has_apple_gpu():
+        most = int(host.total_bytes * _APPLE_GPU_SHARE)
+        apple = Device(name="mps", label="Apple GPU", total_bytes=most, free_bytes=min(most, host.free_bytes))
+        survey.devices.append(apple)
+    survey.devices.append(host)
+    return survey
+
+
+def cuda_variables(devices: list[Device]) -> dict[str, str]:
+    """For a process that must number the cards as we do. CUDA's own order is not NVML's."""
+    uuids = [device.uuid for device in devices if device.uuid]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(uuids)} if uuids else {}
+
+
+def _add_cards(survey: Survey) -> None:
+    survey.driver = pynvml.nvmlSystemGetDriverVersion()
+    cards: dict[str, Any] = {}  # by index; None where it cannot be asked
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            cards[str(index)] = _describe(handle, handle)
+        except pynvml.NVMLError as error:
+            cards[str(index)] = None
+            survey.problems.append(
+                f"Card {index} does not answer ({error}), so it is left out. See nvidia-smi."
+            )
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    for entry in cards if visible is None else map(str.strip, visible.split(",")):
+        matches = [card for index, card in cards.items() if entry == index or _has_prefix(card, entry)]
+        if entry.startswith("MIG-"):
+            handle = pynvml.nvmlDeviceGetHandleByUUID(entry)
+            matches = [_describe(handle, pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle))]
+        if len(matches) != 1:  # CUDA, too, stops at the first entry that names no card
+            if entry not in ("", "-1", "NoDevFiles"):
+                survey.problems.append(
+                    f"CUDA_VISIBLE_DEVICES names {entry!r}, which is no card here, so what follows it is "
+                    "left out. Mend the variable."
+                )
+            return
+        if (card := matches[0]) and card.uuid not in [device.uuid for device in survey.devices]:
+            survey.devices.append(card.model_copy(update={"name": f"cuda:{len(survey.devices)}"}))
+
+
+def _has_prefix(card: Device | None, entry: str) -> bool:
+    return bool(card and card.uuid and entry.startswith("GPU-") and card.uuid.startswith(entry))
+
+
+def _describe(handle: Any, whole_card: Any) -> Device:
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        total, free = memory.total, memory.free
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+        total, free = system.host_memory()  # it has no memory of its own
+    return Device(
+        name="",
+        label=pynvml.nvmlDeviceGetName(handle),
+        total_bytes=total,
+        free_bytes=free,
+        has_bfloat16=pynvml.nvmlDeviceGetCudaComputeCapability(whole_card)[0] >= 8,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+    )

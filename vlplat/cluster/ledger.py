@@ -1,0 +1,119 @@
+"""The memory that a worker has promised to its replicas, so that no two are promised the same."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from vlplat import system
+from vlplat.cluster.devices import Survey, survey_devices
+from vlplat.placement.footprint import Footprint
+from vlplat.placement.planner import make_plan
+from vlplat.protocol.errors import VlplatError, launch_error
+from vlplat.protocol.models import Launch, LaunchOptions
+from vlplat.protocol.placement import HOST, Device, Plan
+
+_SURVEY_SECONDS = 30.0
+
+
+@dataclass
+class _Reservation:
+    model: str
+    pid: int
+    plan: Plan
+    settled: asyncio.Event = field(default_factory=asyncio.Event)  # it has loaded, or has gone
+
+    def untaken(self, device: str) -> int:
+        """What it was promised there, and the device still reports as free."""
+        uses = {use.name: use for use in self.plan.devices}
+        if device in (HOST, "mps"):  # they share their memory
+            host = uses[HOST].used_bytes - system.resident_bytes(self.pid)
+            return max(0, host) + (self._untaken_on("mps") if "mps" in uses else 0)
+        return self._untaken_on(device) if device in uses else 0
+
+    def _untaken_on(self, card: str) -> int:
+        """A card cannot always say who holds what. Weights and a KV pool are taken as a model loads."""
+        [use] = (use for use in self.plan.devices if use.name == card)
+        pool = use.kv_cache_bytes if self.plan.backend == "native" else 0
+        return use.used_bytes - (use.weights_bytes + pool if self.settled.is_set() else 0)
+
+
+class Ledger:
+    def __init__(self, survey: Callable[[], Survey] = survey_devices) -> None:
+        self._survey = survey
+        self._reservations: dict[str, _Reservation] = {}
+        self._deciding = asyncio.Lock()
+
+    @property
+    def is_loading(self) -> bool:
+        return any(not held.settled.is_set() for held in self._reservations.values())
+
+    async def survey(self) -> Survey:
+        """The devices, with the reservations taken off."""
+        reservations = list(self._reservations.values())
+
+        def measure() -> Survey:
+            # In this order, memory that is taken meanwhile counts twice, and never not at all.
+            names = {HOST, "mps", *(use.name for held in reservations for use in held.plan.devices)}
+            untaken = {name: sum(held.untaken(name) for held in reservations) for name in names}
+            found = self._survey()
+            devices = [_less(device, untaken.get(device.name, 0), reservations) for device in found.devices]
+            return Survey(devices, found.driver, found.problems)
+
+        try:
+            return await asyncio.wait_for(asyncio.to_thread(measure), _SURVEY_SECONDS)
+        except TimeoutError:
+            raise launch_error("NVIDIA's driver does not answer. Check it with nvidia-smi.") from None
+
+    async def plan(self, model: Footprint, options: LaunchOptions, own_bytes: int = 0) -> Plan:
+        """`own_bytes` is what the model's process already holds of the host's memory."""
+        survey = await self.survey()
+        devices = [
+            device.model_copy(update={"free_bytes": device.free_bytes + own_bytes * (device.name == HOST)})
+            for device in survey.devices
+        ]
+        if unusable := [
+            device for device in devices if device.name.partition(":")[0] not in model.device_types
+        ]:
+            devices = [device for device in devices if device not in unusable]
+            survey.problems.append(f"This build of torch cannot use {unusable[0].name}. See `vlplat doctor`.")
+        try:
+            plan = await asyncio.to_thread(make_plan, model, devices, options)
+        except VlplatError as error:
+            error.message = " ".join([error.message, *survey.problems])
+            raise
+        plan.notices += survey.problems
+        if plan.refusal:
+            plan.refusal = "\n".join([plan.refusal, *survey.problems])
+        return plan
+
+    async def reserve(self, replica_id: str, pid: int, model: Footprint, launch: Launch) -> Plan:
+        while True:
+            async with self._deciding:
+                loading = [held for held in self._reservations.values() if not held.settled.is_set()]
+                plan = await self.plan(model, launch.options, system.resident_bytes(pid))
+                # What a model has loaded onto a card so far counts twice, so the figures wait for it.
+                cards = {use.name for held in loading for use in held.plan.devices} - {HOST}
+                if plan.fits and cards.isdisjoint(plan.device_map.values()):
+                    self._reservations[replica_id] = _Reservation(launch.name, pid, plan)
+                    return plan
+                if not loading:
+                    raise launch_error(plan.refusal or "")
+            await loading[0].settled.wait()
+
+    def settle(self, replica_id: str) -> None:
+        self._reservations[replica_id].settled.set()
+
+    def release(self, replica_id: str) -> None:
+        """Once its process has gone."""
+        if held := self._reservations.pop(replica_id, None):
+            held.settled.set()
+
+
+def _less(device: Device, untaken: int, reservations: list[_Reservation]) -> Device:
+    models = {
+        held.model: use.used_bytes
+        for held in reservations
+        for use in held.plan.devices
+        if use.name == device.name
+    }
+    return device.model_copy(update={"free_bytes": max(0, device.free_bytes - untaken), "models": models})

@@ -1,0 +1,35 @@
+"""The routes that show devices, and plan a launch without making it."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+
+from vlplat.gateway.models import LaunchBody
+from vlplat.gateway.validation import read_body
+from vlplat.protocol.models import LaunchOptions
+from vlplat.protocol.placement import Device, Plan, parse_assumed
+from vlplat.protocol.validation import validate
+
+
+class PlanBody(LaunchBody):
+    assume: str | None = None
+
+
+def placement_routes(supervisor: Any) -> APIRouter:
+    routes = APIRouter(prefix="/v1")
+
+    @routes.post("/plan")
+    async def plan(request: Request) -> Plan:
+        body = await read_body(request, PlanBody)
+        assumed = [] if body.assume is None else parse_assumed(body.assume)
+        made: Plan = await supervisor.plan(
+            body.model_name, validate(body.model_extra, LaunchOptions), assumed
+        )
+        return made
+
+    @routes.get("/devices")
+    async def devices() -> list[dict[str, Any]]:
+        found: dict[str, list[Device]] = await supervisor.devices()
+        return [{"worker": worker} | device.model_dump() for worker in found for device in found[worker]]
+
+    return routes

@@ -1,0 +1,37 @@
+"""A plan's device map in torch's terms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from vlplat.protocol.placement import EMBEDDINGS, HEAD, VISION, Plan
+
+
+@dataclass(frozen=True)
+class Site:
+    device: torch.device
+    dtype: torch.dtype
+
+    def take(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+
+
+@dataclass(frozen=True)
+class Sites:
+    vision: Site
+    embeddings: Site
+    layers: Sequence[Site]
+    head: Site
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        sites = {use.name: Site(torch.device(use.name), getattr(torch, use.dtype)) for use in plan.devices}
+        placed = {module: sites[device] for module, device in plan.device_map.items()}
+        vision, embeddings, head = (placed.pop(module) for module in (VISION, EMBEDDINGS, HEAD))
+        return cls(vision, embeddings, list(placed.values()), head)
+
+    @property
+    def distinct(self) -> list[Site]:
+        return list(dict.fromkeys([self.vision, self.embeddings, *self.layers, self.head]))

@@ -1,0 +1,54 @@
+"""A model's sizes, in elements, so that they hold for any device and dtype."""
+
+from pydantic import BaseModel
+
+
+class LayerSize(BaseModel):
+    matrices: int  # in floating point
+    vectors: int
+    packed_bytes: int = 0
+
+
+class ImageLoad(BaseModel):
+    """What an image asks of the vision encoder."""
+
+    least_tokens: int  # of an image that is shrunk as far as the family can
+    most_tokens: int
+    patches_per_token: float
+    tile_patches: int = 0  # the fewest that it encodes
+    by_tile: bool = False  # natively, it encodes a tile at a time
+    width: int
+    inner: int
+    patch_pixels: int
+    features: int = 1  # vectors that it gives the decoder for each token
+
+    def tokens(self, budget: int) -> int:
+        return max(self.least_tokens, min(self.most_tokens, budget))
+
+
+class Footprint(BaseModel):
+    family: str
+    backend: str
+    notices: list[str] = []
+    batches: bool  # it has a KV pool, and takes a prompt in chunks. Otherwise it runs one request, whole.
+    splits: bool  # over several devices
+    device_types: list[str] = ["cpu", "cuda", "mps"]  # that this build of torch has
+
+    context: int
+    longest_context: int  # with RoPE scaling
+    hidden: int
+    inner: int
+    query_width: int
+    kv_width: int  # of one token's keys and values in one layer
+    vocabulary: int
+
+    vision: int
+    tied: bool
+    layers: list[LayerSize]
+    image: ImageLoad
+    # Stored in 16 bits, and kept so on a CPU that computes in float32.
+    narrow_matrices: bool = False
+    narrow_embeddings: bool = False
+
+    quantised_refs: list[str] = []  # catalogue entries with the same shape in 4 bits, the likeliest first
+    quantised_layer: LayerSize | None = None

@@ -1,0 +1,142 @@
+"""One way of laying a model over devices, and how much KV cache it leaves."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from vlplat.media.budget import DEFAULT_IMAGE_TOKENS
+from vlplat.placement.device_map import modules_of
+from vlplat.placement.footprint import Footprint
+from vlplat.placement.limits import BLOCK_SIZE
+from vlplat.placement.memory import Costs, Share
+from vlplat.protocol.models import LaunchOptions
+from vlplat.protocol.placement import EMBEDDINGS, HEAD, HOST, VISION, Device, Dtype, layer
+
+SHORTEST_CONTEXT = 4_096  # unless the user asks for less
+POOL_CONTEXTS = 16
+_CARD_POOL_SHARE, _HOST_POOL_SHARE = 0.9, 0.5  # of what is free beside the rest of the model
+
+
+def usual_dtype(devices: Sequence[Device]) -> Dtype:
+    """Most processors emulate 16-bit arithmetic, several times slower."""
+    if not (cards := [device for device in devices if device.name != HOST]):
+        return "float32"
+    return "bfloat16" if all(card.has_bfloat16 for card in cards) else "float16"
+
+
+@dataclass(frozen=True)
+class Problem:
+    model: Footprint
+    devices: Mapping[str, Device]  # the host is always among them
+    options: LaunchOptions
+
+    def image_tokens(self, context: int) -> int:
+        return self.model.image.tokens(min(context, self.options.max_image_tokens or DEFAULT_IMAGE_TOKENS))
+
+    def dtype(self, device: str, used: Sequence[str]) -> Dtype:
+        if self.options.dtype != "auto":
+            return self.options.dtype
+        alone = device == HOST and self.model.batches  # transformers has one dtype for all
+        return usual_dtype([self.devices[name] for name in ([HOST] if alone else used)])
+
+    def costs(self, device: str, used: Sequence[str], context: int) -> Costs:
+        return Costs(self.model, device, self.dtype(device, used), context, self.image_tokens(context))
+
+    def pool_share(self, device: str, is_least: bool = False) -> float:
+        if self.options.kv_cache is not None:
+            return 1.0
+        return _CARD_POOL_SHARE if is_least or device.startswith("cuda") else _HOST_POOL_SHARE
+
+
+@dataclass(frozen=True)
+class Layout:
+    problem: Problem
+    device_map: dict[str, str]
+    context: int
+
+    @cached_property
+    def used(self) -> list[str]:
+        return list(dict.fromkeys(self.device_map.values()))
+
+    @cached_property
+    def shares(self) -> dict[str, Share]:
+        names = dict.fromkeys([*self.used, HOST])
+        return {
+            name: self.problem.costs(name, self.used, self.context).share(self.device_map) for name in names
+        }
+
+    @property
+    def context_tokens(self) -> int:
+        """The least that the pool must hold, so that any accepted request can finish."""
+        return -(-self.context // BLOCK_SIZE) * BLOCK_SIZE
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(share.kv_token for share in self.shares.values())
+
+    @property
+    def asked_tokens(self) -> int | None:
+        asked = self.problem.options.kv_cache
+        return None if asked is None else asked // self.token_bytes // BLOCK_SIZE * BLOCK_SIZE
+
+    def free(self, device: str) -> int:
+        """Apple's GPU takes its memory from the host's."""
+        free = self.problem.devices[device].free_bytes
+        if device == "mps":
+            return min(free, self.problem.devices[HOST].free_bytes - self.shares[HOST].fixed)
+        return free
+
+    @cached_property
+    def shortfalls(self) -> dict[str, int]:
+        """How much more each device would need, where it needs any."""
+        tokens = self.asked_tokens or self.context_tokens
+        # The host's smaller share shortens a context, but is no reason to refuse a launch.
+        is_least = self.problem.options.context is not None or self.context <= SHORTEST_CONTEXT
+        needs = {
+            name: share.fixed
+            + int(share.kv_token * tokens / self.problem.pool_share(name, is_least))
+            - self.free(name)
+            for name, share in self.shares.items()
+        }
+        return {name: short for name, short in needs.items() if short > 0}
+
+    @property
+    def fits(self) -> bool:
+        return not self.shortfalls and (self.asked_tokens is None or self.asked_tokens >= self.context)
+
+    @property
+    def pool_tokens(self) -> int:
+        if self.asked_tokens is not None:
+            return self.asked_tokens
+        if not self.fits or not self.problem.model.batches:
+            return self.context_tokens
+        room = (
+            int((self.free(name) - share.fixed) * self.problem.pool_share(name)) // share.kv_token
+            for name, share in self.shares.items()
+            if share.kv_token
+        )
+        most = min(POOL_CONTEXTS * self.context_tokens, *room)
+        return max(self.context_tokens, most // BLOCK_SIZE * BLOCK_SIZE)
+
+
+def whole_on(problem: Problem, device: str, context: int) -> Layout:
+    return Layout(problem, dict.fromkeys(modules_of(len(problem.model.layers)), device), context)
+
+
+def spread_over(problem: Problem, cards: Sequence[str], context: int, spilt: int = 0) -> Layout:
+    """The first card has all but the layers, of which each card takes a run in proportion to its room.
+
+    The last `spilt` layers go to the host.
+    """
+    ends, count = dict.fromkeys((VISION, EMBEDDINGS, HEAD), cards[0]), len(problem.model.layers)
+    room = {}
+    for card in cards:
+        costs = problem.costs(card, cards, context)
+        beside_layers = costs.share(ends | {layer(0): card}).fixed - costs.layer(problem.model.layers[0])
+        room[card] = problem.devices[card].free_bytes - beside_layers
+    taken = dict.fromkeys(cards, 0)
+    for _ in range(count - spilt):  # each goes where it leaves the most room for a layer
+        taken[max(cards, key=lambda card: room[card] / (taken[card] + 1))] += 1
+    homes = [card for card in cards for _ in range(taken[card])] + [HOST] * spilt
+    placed = ends | {layer(index): home for index, home in enumerate(homes)}
+    return Layout(problem, {module: placed[module] for module in modules_of(count)}, context)

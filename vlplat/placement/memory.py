@@ -1,0 +1,130 @@
+"""What each part of a model takes on a device, in bytes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from vlplat.placement import limits
+from vlplat.placement.footprint import Footprint, LayerSize
+from vlplat.protocol.placement import EMBEDDINGS, HEAD, HOST, VISION, Dtype, layer
+
+_MIB = 2**20
+_PROCESS_BYTES = 900 * _MIB  # Python with torch and transformers, a tokenizer, and the image decoders
+_CUDA_HOST_BYTES = 1024 * _MIB  # what CUDA's libraries add to that
+_CUDA_CONTEXT_BYTES = 512 * _MIB  # on each card
+_FEATURE_CONTEXTS = 8  # the feature cache holds the images of this many full contexts
+
+
+@dataclass(frozen=True)
+class Share:
+    """One device's part, but for the KV pool's size."""
+
+    weights: int
+    kv_token: int
+    vision_peak: int
+    working: int
+
+    @property
+    def fixed(self) -> int:
+        return self.weights + self.vision_peak + self.working
+
+
+@dataclass(frozen=True)
+class Costs:
+    """For one kind of device, at a context and an image size."""
+
+    model: Footprint
+    device: str
+    dtype: Dtype
+    context: int
+    image_tokens: int
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def kv_token(self) -> int:
+        """In one layer."""
+        return self.model.kv_width * self.itemsize
+
+    def layer(self, size: LayerSize) -> int:
+        return size.matrices * self._matrix_itemsize + size.vectors * self.itemsize + size.packed_bytes
+
+    def share(self, device_map: Mapping[str, str]) -> Share:
+        model = self.model
+        here = {module for module, device in device_map.items() if device == self.device}
+        layers = [size for index, size in enumerate(model.layers) if layer(index) in here]
+        table = model.vocabulary * model.hidden
+        weights = sum(map(self.layer, layers)) + (VISION in here) * model.vision * self.itemsize
+        if EMBEDDINGS in here:
+            weights += table * (2 if model.narrow_embeddings else self.itemsize)
+        if HEAD in here:
+            shared = model.tied and EMBEDDINGS in here and not (model.batches and self._is_tuned)
+            weights += model.hidden * self.itemsize + (not shared) * table * self._matrix_itemsize
+
+        working = bool(layers) * self._step() + (HEAD in here) * self._logits(self.itemsize)
+        working += (VISION in here) * feature_cache_bytes(model, self.context, self.itemsize)
+        if self.device == HOST:
+            # Loading is over before anything else begins.
+            working = max(
+                working + self._image_caches() + self._logits(4) * (HEAD not in here), self._loading(layers)
+            )
+            working += (
+                _PROCESS_BYTES + any(d.startswith("cuda") for d in device_map.values()) * _CUDA_HOST_BYTES
+            )
+        elif self.device.startswith("cuda"):
+            working += _CUDA_CONTEXT_BYTES
+        return Share(weights, len(layers) * self.kv_token, (VISION in here) * self._vision_peak(), working)
+
+    @property
+    def _is_tuned(self) -> bool:
+        return self.device == HOST and self.dtype == "float32"
+
+    @property
+    def _matrix_itemsize(self) -> int:
+        return 2 if self._is_tuned and self.model.narrow_matrices else self.itemsize
+
+    def _step(self) -> int:
+        model = self.model
+        if model.batches:
+            tokens = limits.HOST_STEP_TOKENS if self.device == HOST else limits.CARD_STEP_TOKENS
+        else:
+            tokens = self.context
+        # The MLP's three activations are the most that a layer holds; RoPE works in float32.
+        activations = tokens * (3 * model.inner + 3 * model.hidden + 3 * (model.query_width + model.kv_width))
+        gathered = max(self.context, limits.GROUP_SLOTS * model.batches) * model.kv_width
+        mask = model.batches * tokens * self.context
+        widened = (self.device != HOST and model.layers[0].packed_bytes > 0) * 2 * limits.WIDENED_WEIGHTS
+        return (activations + gathered + mask + widened) * self.itemsize
+
+    def _logits(self, itemsize: int) -> int:
+        """With their copy in float32."""
+        rows = limits.MAX_RUNNING if self.model.batches else 1
+        return rows * self.model.vocabulary * (itemsize + 4 * (itemsize != 4))
+
+    def _vision_peak(self) -> int:
+        image = self.model.image
+        patches = round(self.image_tokens * image.patches_per_token)
+        at_once = (
+            image.tile_patches if image.by_tile and self.model.batches else max(patches, image.tile_patches)
+        )
+        # A block holds its input, the norm's output, queries, keys and values (some in float32 for RoPE) and
+        # the attention's output; then the MLP's activations. Attention itself never holds all its scores.
+        block = at_once * (12 * image.width + 3 * image.inner)
+        features = 2 * self.image_tokens * self.model.hidden * image.features
+        return (block + features + patches * image.patch_pixels) * self.itemsize
+
+    def _image_caches(self) -> int:
+        image = self.model.image
+        pixels = round(self.image_tokens * image.patches_per_token) * image.patch_pixels * 4
+        return limits.PIXEL_CACHE_BYTES + limits.IMAGE_WORKERS * 4 * pixels  # processors copy as they go
+
+    def _loading(self, layers: list[LayerSize]) -> int:
+        """Each loader holds the largest fused matrix as stored and as joined, and for a CPU widens it."""
+        copies = 10 if layers and self._is_tuned else 4
+        return self.model.batches * limits.LOADERS * 2 * self.model.inner * self.model.hidden * copies
+
+
+def feature_cache_bytes(model: Footprint, context: int, itemsize: int) -> int:
+    token = model.hidden * model.image.features * itemsize
+    return model.batches * min(limits.FEATURE_CACHE_BYTES, _FEATURE_CONTEXTS * context * token)

@@ -1,0 +1,115 @@
+"""A model's sizes and the devices in; a plan out, which says whether it fits."""
+
+from collections.abc import Sequence
+
+from vlplat.placement.footprint import Footprint
+from vlplat.placement.layout import Layout, Problem
+from vlplat.placement.limits import MAX_RUNNING
+from vlplat.placement.remedies import find_remedies
+from vlplat.placement.search import best_layout, wanted_context
+from vlplat.protocol.models import LaunchOptions
+from vlplat.protocol.placement import EMBEDDINGS, HOST, Device, DeviceUse, Plan
+from vlplat.protocol.sizes import format_size
+
+_TEXT_TOKENS = 512  # a question and its answer, in the request that a plan counts
+
+
+def make_plan(model: Footprint, devices: Sequence[Device], options: LaunchOptions) -> Plan:
+    """Raises where the options make no sense for the model, whatever the memory."""
+    problem = Problem(model, {device.name: device for device in devices}, options)
+    layout = best_layout(problem)
+    uses = [_use(layout, name) for name in layout.shares]
+    image_tokens = problem.image_tokens(layout.context)
+    request_tokens = min(layout.context, image_tokens + _TEXT_TOKENS)
+    at_once = min(MAX_RUNNING, layout.pool_tokens // request_tokens) if model.batches else 1
+    plan = Plan(
+        fits=layout.fits,
+        family=model.family,
+        backend=model.backend,
+        dtype=problem.dtype(layout.device_map[EMBEDDINGS], layout.used),
+        weights_bytes=sum(use.weights_bytes for use in uses),
+        device_map=layout.device_map,
+        devices=uses,
+        context_length=layout.context,
+        kv_cache_tokens=layout.pool_tokens,
+        image_tokens=image_tokens,
+        request_tokens=request_tokens,
+        concurrent_requests=at_once * layout.fits,
+        notices=model.notices + (_notices(layout) if layout.fits else []),
+    )
+    if not layout.fits:
+        plan.short_bytes = sum(layout.shortfalls.values()) or _pool_shortfall(layout)
+        plan.remedies = find_remedies(problem)
+        plan.refusal = _refusal(layout, plan)
+    return plan
+
+
+def _use(layout: Layout, name: str) -> DeviceUse:
+    share, free = layout.shares[name], layout.free(name)
+    kv_cache = share.kv_token * layout.pool_tokens
+    return DeviceUse(
+        name=name,
+        dtype=layout.problem.dtype(name, layout.used),
+        free_bytes=free,
+        weights_bytes=share.weights,
+        kv_cache_bytes=kv_cache,
+        vision_peak_bytes=share.vision_peak,
+        working_bytes=share.working,
+        used_bytes=share.fixed + kv_cache,
+        headroom_bytes=free - share.fixed - kv_cache,
+    )
+
+
+def _notices(layout: Layout) -> list[str]:
+    notices = []
+    if layout.context < (wanted := wanted_context(layout.problem)):
+        notices.append(
+            f"A context of {wanted:,} tokens needs {format_size(wanted * layout.token_bytes)} of KV cache, "
+            f"and there is room for {format_size(layout.pool_tokens * layout.token_bytes)}. The context is "
+            f"shortened to {layout.context:,}."
+        )
+    if len(layout.used) > 1 and HOST in layout.used:
+        count = sum(device == HOST for device in layout.device_map.values())
+        notices.append(
+            f"{count} of {len(layout.device_map)} modules run on the CPU, which slows every token."
+        )
+    return notices
+
+
+def _pool_shortfall(layout: Layout) -> int:
+    return layout.context_tokens * layout.token_bytes - (layout.problem.options.kv_cache or 0)
+
+
+def _refusal(layout: Layout, plan: Plan) -> str:
+    lines = [f"The model does not fit: it is {format_size(plan.short_bytes)} short."]
+    if not layout.shortfalls:
+        needed, given = layout.context_tokens * layout.token_bytes, layout.problem.options.kv_cache or 0
+        lines.append(
+            f"A context of {layout.context:,} tokens needs {format_size(needed)} of KV cache, and --kv-cache "
+            f"gives {format_size(given)}."
+        )
+    for use in (use for use in plan.devices if use.name in layout.shortfalls):
+        parts = {
+            "of weights": use.weights_bytes,
+            f"of KV cache for {plan.kv_cache_tokens:,} tokens": use.kv_cache_bytes,
+            "for the vision encoder": use.vision_peak_bytes,
+            "to work in": use.working_bytes,
+            "to spare": layout.shortfalls[use.name] + use.headroom_bytes,
+        }
+        listed = ", ".join(f"{format_size(size)} {what}" for what, size in parts.items() if size > 0)
+        lines.append(
+            f"{use.name} needs {format_size(sum(parts.values()))} ({listed}), and has "
+            f"{format_size(max(0, use.free_bytes))} free."
+        )
+        if others := layout.problem.devices[use.name].models:
+            held = ", ".join(f"{name} ({format_size(size)})" for name, size in others.items())
+            lines.append(f"It also holds {held}. A model launched with a smaller --kv-cache leaves more.")
+    if len(layout.problem.devices) > 2 and not layout.problem.model.splits:
+        lines.append(f"The {plan.backend} backend cannot split a model over several devices.")
+    if plan.remedies:
+        return "\n".join(
+            [*lines, "Each of these would fit:", *(f"  {remedy.text}" for remedy in plan.remedies)]
+        )
+    return "\n".join(
+        [*lines, "No single change would make it fit. Free some memory, or launch a smaller model."]
+    )

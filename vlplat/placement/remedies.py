@@ -1,0 +1,97 @@
+"""What would make a refused launch fit. Each remedy has been planned before it is offered."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from vlplat.placement.layout import Problem
+from vlplat.placement.search import allowed_cards, best_layout, wanted_context
+from vlplat.protocol.placement import HOST, Remedy
+
+_CONTEXTS = (16_384, 8192, 4096, 3072, 2048, 1536, 1024, 512)
+_IMAGE_BUDGETS = (2048, 1024, 512, 256)
+_LEAST_TEXT_TOKENS = 256  # beside an image; a shorter context is of no use
+_MOST_CARDS = 16
+
+Changes = dict[str, Any]
+
+
+def find_remedies(problem: Problem) -> list[Remedy]:
+    options = problem.options
+    remedies = list(_quantised(problem))
+    tries: list[list[Changes]] = [_shorter_contexts(problem), _smaller_images(problem)]
+    tries.append([{"kv_cache": None}] if options.kv_cache else [])
+    if options.device_map is not None:
+        tries.append([{"device_map": None}])
+    else:
+        tries.append([{"devices": "auto"}] if options.devices != "auto" else [])
+        if allowed_cards(problem):
+            tries += [[{"cpu_spill": True}], [{"devices": HOST}]]
+    if options.dtype in ("auto", "float32"):
+        tries.append([{"dtype": "bfloat16"}])
+    for alternatives in tries:
+        if changes := next((changes for changes in alternatives if _fits(problem, changes)), None):
+            remedies.append(Remedy(text=_advice(changes), options=changes))
+    return remedies + list(_more_cards(problem))
+
+
+def _fits(problem: Problem, changes: Changes) -> bool:
+    return best_layout(replace(problem, options=problem.options.model_copy(update=changes))).fits
+
+
+def _shorter_contexts(problem: Problem) -> list[Changes]:
+    least, wanted = problem.model.image.least_tokens + _LEAST_TEXT_TOKENS, wanted_context(problem)
+    tries: list[Changes] = []
+    for context in (context for context in _CONTEXTS if least <= context < wanted):
+        room = context - _LEAST_TEXT_TOKENS
+        # An image at the old budget would no longer fit the context.
+        smaller = {"max_image_tokens": room} if problem.image_tokens(wanted) > room else {}
+        tries.append({"context": context} | smaller)
+    return tries
+
+
+def _smaller_images(problem: Problem) -> list[Changes]:
+    now, image = problem.image_tokens(wanted_context(problem)), problem.model.image
+    return [{"max_image_tokens": budget} for budget in _IMAGE_BUDGETS if image.tokens(budget) < now]
+
+
+def _quantised(problem: Problem) -> Iterator[Remedy]:
+    model = problem.model
+    if model.quantised_refs and model.quantised_layer:
+        smaller = replace(
+            problem, model=model.model_copy(update={"layers": [model.quantised_layer] * len(model.layers)})
+        )
+        for changes in [{}, *_shorter_contexts(smaller)]:
+            if _fits(smaller, changes):
+                ref = model.quantised_refs[0]
+                text = " ".join([f"Launch a 4-bit checkpoint of this shape: --model {ref}", *_flags(changes)])
+                yield Remedy(text=text, model=ref, options=changes)
+                return
+
+
+def _more_cards(problem: Problem) -> Iterator[Remedy]:
+    if problem.options.device_map is not None or problem.options.devices != "auto":
+        return
+    cards = [problem.devices[name] for name in allowed_cards(problem) if name != "mps"]
+    if not cards:
+        return
+    largest, devices = max(cards, key=lambda card: card.total_bytes), dict(problem.devices)
+    names = (name for index in range(2 * _MOST_CARDS) if (name := f"cuda:{index}") not in problem.devices)
+    for count, name in zip(range(1, _MOST_CARDS - len(cards) + 1), names, strict=False):
+        devices[name] = largest.model_copy(update={"name": name, "free_bytes": largest.total_bytes})
+        if _fits(replace(problem, devices=devices), {}):
+            text = f"Add {count} more card{'s' * (count > 1)} like {largest.name}"
+            yield Remedy(text=text, assume=",".join(f"{n}={d.free_bytes}" for n, d in devices.items()))
+            return
+
+
+def _advice(changes: Changes) -> str:
+    name, value = next(iter(changes.items()))
+    if value in (None, "auto"):
+        return f"Leave out --{name.replace('_', '-')}"
+    slow = {"cpu_spill": " (the last layers then run on the CPU, slowly)", "devices": " (slow)"}
+    return f"Give {' '.join(_flags(changes))}{slow.get(name, '')}"
+
+
+def _flags(changes: Changes) -> list[str]:
+    return [f"--{name.replace('_', '-')}{'' if v is True else f' {v}'}" for name, v in changes.items()]

@@ -1,0 +1,94 @@
+"""Choosing a layout: one device if it fits, else several cards, and the host only on request."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from vlplat.placement.device_map import read_device_map
+from vlplat.placement.layout import SHORTEST_CONTEXT, Layout, Problem, spread_over, whole_on
+from vlplat.placement.limits import BLOCK_SIZE
+from vlplat.protocol.errors import VlplatError, launch_error
+from vlplat.protocol.placement import EMBEDDINGS, HEAD, HOST
+
+DEFAULT_CONTEXT = 32_768
+
+Arrangement = Callable[[int], Layout]  # from a context
+
+
+def wanted_context(problem: Problem) -> int:
+    asked, longest = problem.options.context, problem.model.longest_context
+    if asked is not None and asked > longest:
+        raise launch_error(
+            f"--context {asked:,} is longer than the model's {longest:,} positions. Ask for no more."
+        )
+    return asked or min(problem.model.context, DEFAULT_CONTEXT)
+
+
+def best_layout(problem: Problem) -> Layout:
+    """Where none fits, the one that comes closest."""
+    if problem.options.kv_cache is not None and not problem.model.batches:
+        raise launch_error("Only the native backend has a KV pool to size. Leave out --kv-cache.")
+    wanted = wanted_context(problem)
+    least = problem.options.context or min(wanted, SHORTEST_CONTEXT)
+    misses = []
+    for arrange in _arrangements(problem, wanted):
+        if (layout := arrange(least)).fits:
+            return longest_fitting(arrange, least, wanted)
+        misses.append(layout)
+    return min(misses, key=lambda layout: sum(layout.shortfalls.values()))
+
+
+def longest_fitting(arrange: Arrangement, least: int, most: int) -> Layout:
+    """The layout at `least` must fit."""
+    contexts = [least, *range(least // BLOCK_SIZE * BLOCK_SIZE + BLOCK_SIZE, most, BLOCK_SIZE), most]
+    if (layout := arrange(most)).fits:
+        return layout
+    return arrange(contexts[bisect_left(contexts, True, key=lambda context: not arrange(context).fits) - 1])
+
+
+def allowed_cards(problem: Problem) -> list[str]:
+    """The one with the most room first."""
+    asked = problem.options.devices
+    names = list(problem.devices) if asked == "auto" else asked.split(",")
+    if absent := [name for name in names if name not in problem.devices]:
+        raise launch_error(
+            f"This machine has no {absent[0]}. Give --devices some of: {', '.join(problem.devices)}."
+        )
+    cards = [name for name in names if name.startswith("cuda")] or [name for name in names if name == "mps"]
+    return sorted(cards, key=lambda name: -problem.devices[name].free_bytes)
+
+
+def _arrangements(problem: Problem, wanted: int) -> Iterator[Arrangement]:
+    """In order of preference."""
+    if problem.options.device_map is not None:
+        yield partial(Layout, problem, _users_map(problem))
+        return
+    cards = allowed_cards(problem)
+    yield partial(whole_on, problem, cards[0] if cards else HOST)
+    if not problem.model.splits or not cards or cards == ["mps"]:
+        return
+    # No more cards than the full context needs: the others stay free for other models.
+    counts = range(2, len(cards) + 1)
+    enough = next((count for count in counts if spread_over(problem, cards[:count], wanted).fits), None)
+    for count in [enough] if enough else reversed(counts):
+        yield partial(spread_over, problem, cards[:count])
+    if problem.options.cpu_spill or HOST in problem.options.devices.split(","):
+        for spilt in range(1, len(problem.model.layers) + 1):
+            yield partial(spread_over, problem, cards, spilt=spilt)
+
+
+def _users_map(problem: Problem) -> dict[str, str]:
+    model = problem.model
+    device_map = read_device_map(problem.options.device_map or {}, len(model.layers), problem.devices)
+    used = set(device_map.values())
+    if len(used) > 1 and not model.splits:
+        fault = f"uses {len(used)} devices, and the {model.backend} backend runs on one. Name one."
+    elif len(used) > 1 and "mps" in used:
+        fault = "mixes mps with another device. It shares the host's memory, so put everything on one."
+    elif model.tied and not model.batches and device_map[EMBEDDINGS] != device_map[HEAD]:
+        fault = (
+            f"parts {EMBEDDINGS!r} from {HEAD!r}, which are one tensor in this model. Give them one device."
+        )
+    else:
+        return device_map
+    raise VlplatError(f"The device map {fault}", 400, "invalid_device_map", "device_map")
