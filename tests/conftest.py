@@ -8,6 +8,14 @@ import pytest
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        import torch
+
+        if torch.cuda.device_count() < (cards := marker.args[0] if marker.args else 1):
+            pytest.skip(f"it needs {cards} CUDA card{'s' * (cards > 1)}")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(kind)` is the folder of a tiny checkpoint of that architecture. Copy it before changing it."""
@@ -42,7 +50,7 @@ def site(tmp_path_factory, tiny):
     from tests.support.server import Site
 
     with Site(tmp_path_factory.mktemp("home")) as site, site.serving("--allow-private-urls"):
-        site.launch(tiny("qwen3_vl"), "tiny")
+        site.launch(tiny("qwen3_vl"), "tiny", devices="cpu")
         yield site
 
 

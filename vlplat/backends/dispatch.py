@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from accelerate import dispatch_model
 from accelerate.hooks import remove_hook_from_module
+from accelerate.utils import set_module_tensor_to_device
 
 from vlplat.backends.audit import audit, module_tensors
 from vlplat.models.pretrained import decoder_layers
@@ -34,6 +35,11 @@ def run_in_place(model: Any, device_map: Mapping[str, str]) -> None:
     if HOST in device_map.values() and len(set(device_map.values())) > 1:
         remove_hook_from_module(model, recurse=True)
         dispatch_model(model, dict(device_map), main_device=HOST, skip_keys=model._skip_keys_device_placement)
+        remove_hook_from_module(model)  # the outermost would take every input to the host
+        for name in (
+            device_map.keys() - dict(model.named_modules()).keys()
+        ):  # a tensor with no module of its own
+            set_module_tensor_to_device(model, name, device_map[name])
 
 
 def audit_model(model: torch.nn.Module, device_map: Mapping[str, str]) -> None:

@@ -18,7 +18,7 @@ RESTART_WINDOW_SECONDS = 600.0
 class Start:
     worker: str
     replica_id: str
-    launch: Launch
+    launch: Launch = field(hash=False)  # its options can hold a dict
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from vlplat.placement.footprint import Footprint, LayerSize
 from vlplat.protocol.placement import EMBEDDINGS, HEAD, HOST, VISION, Dtype, layer
 
 _MIB = 2**20
-_PROCESS_BYTES = 900 * _MIB  # Python with torch and transformers, a tokenizer, and the image decoders
+_PROCESS_BYTES = 1100 * _MIB  # Python with torch and transformers, a tokenizer, and the image decoders
 _CUDA_HOST_BYTES = 1024 * _MIB  # what CUDA's libraries add to that
 _CUDA_CONTEXT_BYTES = 512 * _MIB  # on each card
 _FEATURE_CONTEXTS = 8  # the feature cache holds the images of this many full contexts

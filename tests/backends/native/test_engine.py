@@ -116,3 +116,35 @@ def test_failed_step_ends_its_requests_and_the_engine_goes_on(model, monkeypatch
     assert isinstance(failed.end, Failed)
     assert model.engine.stats()["kv_blocks_used"] == 0
     assert isinstance(finish(model, add(model, "Hello."))[0].end, Finished)
+
+
+def running_out(model, monkeypatch, is_too_much):
+    run = model.engine._runner.run
+
+    def run_within_memory(chunks, requests):
+        logits = run(chunks, requests)  # so that a failed step has written to the cache
+        if is_too_much(chunks):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return logits
+
+    monkeypatch.setattr(model.engine._runner, "run", run_within_memory)
+
+
+def test_step_that_runs_out_of_memory_is_run_in_parts_with_the_same_answers(tiny, model, monkeypatch):
+    chats = [(CAT, "Describe."), ("word " * 30,), ("Hello.",)]
+    running_out(model, monkeypatch, lambda chunks: sum(chunk.end - chunk.start for chunk in chunks) > 2)
+    results = finish(model, *(add(model, *parts) for parts in chats))
+    with LocalModel(tiny("qwen3_vl")) as roomy:
+        assert [result.ids for result in results] == [roomy.ask(says(*parts)).ids for parts in chats]
+
+
+def test_request_that_cannot_fit_even_alone_fails_and_its_neighbours_finish(model, monkeypatch):
+    running_out(model, monkeypatch, lambda chunks: any(chunk.end > 100 for chunk in chunks))
+    before, long, after = finish(model, add(model, "Hi"), add(model, "word " * 50), add(model, "Hello."))
+    assert (long.end.error.code, len(before.ids), len(after.ids)) == ("out_of_memory", 12, 12)
+    assert model.engine.stats()["kv_blocks_used"] == 0
+
+
+def test_hosts_allocator_failing_counts_as_out_of_memory(model, monkeypatch):
+    monkeypatch.setattr(model.engine._encoder, "_encode_image", lambda _: torch.empty(2**58))
+    assert finish(model, add(model, CAT, "Describe."))[0].end.error.code == "out_of_memory"

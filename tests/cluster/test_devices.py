@@ -1,0 +1,68 @@
+import runpy
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.hardware import GIB, card, fake_driver
+from vlplat.cluster import devices
+
+
+@pytest.fixture
+def survey(tmp_path, monkeypatch):
+    def with_cards(*cards, visible=None):
+        library = runpy.run_path(str(fake_driver(tmp_path, *cards) / "pynvml.py"))
+        monkeypatch.setattr(devices, "pynvml", SimpleNamespace(**library))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        if visible is not None:
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        return devices.survey_devices()
+
+    return with_cards
+
+
+def test_stand_in_has_only_what_the_real_library_has(tmp_path):
+    names = runpy.run_path(str(fake_driver(tmp_path) / "pynvml.py"))
+    assert {name for name in names if name.lower().startswith("nvml")} <= set(dir(devices.pynvml))
+
+
+@pytest.mark.parametrize(
+    ("visible", "free", "problem"),
+    [
+        (None, [7, 24, 80], False),
+        ("2, 0", [80, 7], False),
+        ("GPU-11,GPU-00ab", [24, 7], False),
+        ("MIG-1", [10], False),
+        ("1,7,0", [24], True),
+        ("1,-1,0", [24], False),
+        ("GPU-", [], True),
+        ("MIG-absent", [], True),
+        ("", [], False),
+    ],
+)
+def test_cards_are_numbered_as_cuda_visible_devices_says(survey, visible, free, problem):
+    found = survey(
+        card(8, used=1, capability=7), card(24), card(80, slice=card(10, uuid="MIG-1")), visible=visible
+    )
+    *cards, host = found.devices
+    assert [(device.name, device.free_bytes // GIB) for device in cards] == [
+        (f"cuda:{index}", size) for index, size in enumerate(free)
+    ]
+    assert [device.has_bfloat16 for device in cards] == [size != 7 for size in free]
+    assert (host.name, bool(found.problems)) == ("cpu", problem)
+
+
+def test_card_that_does_not_answer_is_left_out_and_the_replica_numbers_the_rest_alike(survey):
+    found = survey(card(8, lost=True), card(24))
+    assert [device.name for device in found.devices] == ["cuda:0", "cpu"]
+    assert devices.cuda_variables(found.devices) == {"CUDA_VISIBLE_DEVICES": "GPU-11ab"}
+    assert "Card 0 does not answer" in found.problems[0]
+
+
+def test_broken_driver_is_reported(survey):
+    assert "nvidia-smi" in survey(card(8, mismatch=True)).problems[0]
+
+
+def test_apple_gpu_has_a_share_of_the_hosts_memory(survey, monkeypatch):
+    monkeypatch.setattr("vlplat.system.has_apple_gpu", lambda: True)
+    apple, host = survey().devices
+    assert (apple.name, apple.total_bytes) == ("mps", int(host.total_bytes * 2 / 3))

@@ -1,0 +1,213 @@
+"""Published configs, on devices that are only assumed."""
+
+import json
+import random
+import shutil
+from collections import Counter
+
+import pytest
+
+from tests.support.hardware import GIB, devices, footprint_of, plan_for
+from tests.support.original import change_json
+from vlplat.placement.device_map import modules_of
+from vlplat.placement.planner import make_plan
+from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.models import LaunchOptions
+from vlplat.protocol.placement import parse_assumed
+
+QWEN, QWEN_INT4, LLAVA = "Qwen--Qwen-VL-Chat", "Qwen--Qwen-VL-Chat-Int4", "llava-hf--llava-1.5-7b-hf"
+LARGE, SMALL, QWEN_7B = "OpenGVLab--InternVL3-38B", "OpenGVLab--InternVL3-2B", "Qwen--Qwen2.5-VL-7B-Instruct"
+OTHERS = ["OpenGVLab--InternVL2-1B", "OpenGVLab--InternVL2_5-8B-MPO", "Qwen--Qwen2-VL-2B-Instruct-AWQ"]
+OTHERS += ["Qwen--Qwen3-VL-4B-Instruct", "Qwen--Qwen3.5-9B"]
+
+
+@pytest.fixture
+def plan(shared):
+    return lambda name, *arguments, **options: plan_for(shared / "checkpoints" / name, *arguments, **options)
+
+
+def layer_homes(plan):
+    return [device for module, device in plan.device_map.items() if module.startswith("layers.")]
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [(QWEN, "auto"), (QWEN_INT4, "auto"), (LLAVA, "auto"), (LLAVA, "transformers")]
+)
+def test_weights_are_within_a_percent_of_the_index_from_the_config_alone(shared, tmp_path, name, backend):
+    shutil.copy(shared / "checkpoints" / name / "config.json", tmp_path)
+    [index] = (shared / "checkpoints" / name).glob("*.index.json")
+    total = json.loads(index.read_text())["metadata"]["total_size"]
+    assert plan_for(tmp_path, "cuda:0=80GiB", backend).weights_bytes == pytest.approx(total, rel=0.01)
+
+
+@pytest.mark.parametrize("name", [QWEN, QWEN_INT4, LLAVA, LARGE, SMALL, QWEN_7B, *OTHERS])
+def test_on_random_devices_a_plan_holds_or_its_remedies_do(shared, name):
+    model, generator, outcomes = footprint_of(shared / "checkpoints" / name), random.Random(name), Counter()
+    scale = make_plan(model, devices("cuda:0=1TiB"), LaunchOptions()).weights_bytes + 4 * GIB
+    for _ in range(60):
+        count = generator.randint(0, 5)
+        sizes = {f"cuda:{i}": int(scale * generator.uniform(0.05, 2.6 / count)) for i in range(count)}
+        sizes["cpu"] = int(generator.uniform(4 * GIB, 3 * scale + 8 * GIB))
+        machine = devices(",".join(f"{device}={size}" for device, size in sizes.items()))
+        choices = {"cpu_spill": [False, False, True], "context": [None, None, 1000, 4096]}
+        choices |= {"max_image_tokens": [None, 300], "kv_cache": [None] * 3 + [3 * GIB] * model.batches}
+        options = LaunchOptions(**{option: generator.choice(values) for option, values in choices.items()})
+        plan = make_plan(model, machine, options)
+        outcomes[plan.fits, len(set(plan.device_map.values())) > 1] += 1
+
+        assert list(plan.device_map) == modules_of(len(model.layers))  # each once, and the encoder as one
+        assert set(plan.device_map.values()) <= {use.name for use in plan.devices} <= set(sizes)
+        assert plan.device_map["vision"] == plan.device_map["embeddings"] == plan.device_map["head"]
+        homes = layer_homes(plan)
+        assert homes == sorted(homes, key=homes.index)  # a device's layers are one run
+        assert "cpu" not in homes or not count or (options.cpu_spill and homes[-1] == "cpu")
+        if plan.fits:
+            for use in plan.devices:
+                parts = use.weights_bytes + use.kv_cache_bytes + use.vision_peak_bytes + use.working_bytes
+                assert parts == use.used_bytes == sizes[use.name] - use.headroom_bytes <= sizes[use.name]
+                assert bool(use.kv_cache_bytes) == (use.name in homes)
+            assert plan.kv_cache_tokens >= plan.context_length >= (options.context or 4096)
+            assert options.context in (None, plan.context_length)
+            assert plan.concurrent_requests >= 1
+            continue
+        assert plan.short_bytes > 0
+        for remedy in plan.remedies:
+            smaller = model.model_copy(update={"layers": [model.quantised_layer] * len(model.layers)})
+            mended = make_plan(
+                smaller if remedy.model else model,
+                parse_assumed(remedy.assume) if remedy.assume else machine,
+                LaunchOptions(**options.model_dump() | remedy.options),
+            )
+            assert mended.fits, remedy
+            assert remedy.text in plan.refusal
+    assert outcomes[True, False] and outcomes[True, True] and outcomes[False, False] + outcomes[False, True]
+
+
+def test_qwen_vl_chat_on_12_gib_is_refused_with_remedies_that_fit(plan):
+    refused = plan(QWEN, "cuda:0=12GiB")
+    assert not refused.fits
+    assert "18.0 GiB of weights" in refused.refusal
+    assert "has 12.0 GiB free" in refused.refusal
+    quantised, spill, on_cpu, more = refused.remedies
+    assert on_cpu.options == {"devices": "cpu"}
+    assert quantised.model == "qwen-vl-chat:int4"
+    assert plan(QWEN_INT4, "cuda:0=12GiB", **quantised.options).fits  # by its own config, not by our estimate
+    assert layer_homes(plan(QWEN, "cuda:0=12GiB", **spill.options))[-1] == "cpu"
+    assert plan(QWEN, more.assume).fits
+    assert plan(QWEN, f"cuda:0={12 * GIB + refused.short_bytes}").fits
+    assert not plan(QWEN, f"cuda:0={12 * GIB + refused.short_bytes - 1000}").fits
+
+
+def test_internvl3_38b_is_shared_by_two_48_gib_cards_after_the_encoder(plan):
+    made = plan(LARGE, "cuda:0=48GiB,cuda:1=48GiB")
+    counts = Counter(layer_homes(made))
+    assert (made.fits, made.context_length, made.device_map["vision"]) == (True, 32_768, "cuda:0")
+    assert 0 < counts["cuda:0"] < counts["cuda:1"] - 8
+
+
+def test_unequal_cards_take_layers_in_proportion_and_spare_ones_stay_free(plan):
+    made = plan(LARGE, "cuda:0=16GiB,cuda:1=62GiB,cuda:2=30GiB,cuda:3=8GiB")
+    counts = Counter(layer_homes(made))
+    assert (made.fits, made.device_map["vision"], set(counts)) == (True, "cuda:1", {"cuda:1", "cuda:2"})
+    assert counts["cuda:1"] / counts["cuda:2"] == pytest.approx((62 - 15.5) / (30 - 1.2), rel=0.1)
+
+
+def test_context_is_shortened_with_a_notice_before_a_model_is_split_but_never_when_given(plan):
+    shortened = plan(QWEN_7B, "cuda:0=19GiB,cuda:1=19GiB")
+    assert set(shortened.device_map.values()) == {"cuda:0"}
+    assert 4096 < shortened.context_length < 32_768
+    assert f"shortened to {shortened.context_length:,}" in shortened.notices[0]
+    assert len(set(plan(QWEN_7B, "cuda:0=19GiB,cuda:1=19GiB", context=32_768).device_map.values())) == 2
+    assert {"context": 16_384} in [
+        r.options for r in plan(QWEN_7B, "cuda:0=19.5GiB", context=32_768).remedies
+    ]
+
+
+def test_smaller_images_and_other_devices_are_offered_where_they_would_do(plan):
+    assert "max_image_tokens" in {
+        name for r in plan(QWEN_7B, "cuda:0=17.5GiB").remedies for name in r.options
+    }
+    assert "Leave out --devices" in plan(QWEN, "cuda:0=12GiB,cuda:1=40GiB", devices="cuda:0").refusal
+    assert "No single change" in plan(LARGE, "cpu=8GiB").refusal
+
+
+def test_quantised_entry_of_the_same_generation_is_offered(plan):
+    assert plan(LARGE, "cuda:0=48GiB").remedies[0].model == "internvl3:38b-awq"
+    assert plan("OpenGVLab--InternVL2_5-8B-MPO", "cuda:0=12GiB").remedies[0].model == "internvl2.5:8b-mpo-awq"
+
+
+def test_pool_is_sixteen_contexts_within_a_share_of_what_is_free(plan):
+    assert plan(SMALL, "cuda:0=80GiB").kv_cache_tokens == 16 * 32_768
+    for assume, share in (("cuda:0=12GiB", 0.9), ("cpu=16GiB", 0.5), ("mps=12GiB", 0.5)):
+        use = plan(SMALL, assume).devices[0]
+        assert use.kv_cache_bytes / (use.kv_cache_bytes + use.headroom_bytes) == pytest.approx(
+            share, abs=0.01
+        )
+    sized = plan(SMALL, "cuda:0=80GiB", kv_cache="2GiB")
+    assert sized.devices[0].kv_cache_bytes == pytest.approx(2 * GIB, rel=0.001)
+    assert sized.concurrent_requests == sized.kv_cache_tokens // (13 * 256 + 512)
+    assert "--kv-cache gives 16.0 MiB" in plan(SMALL, "cuda:0=80GiB", kv_cache="16MiB").refusal
+    assert "Leave out --kv-cache" in plan(SMALL, "cuda:0=8GiB", kv_cache="8GiB").refusal
+
+
+def test_dtype_follows_the_hardware(shared):
+    def dtypes(backend, capable=True, **options):
+        card, host = devices("cuda:0=10GiB")
+        machine = [card.model_copy(update={"has_bfloat16": capable}), host]
+        model = footprint_of(shared / "checkpoints" / LLAVA, backend)
+        return [
+            use.dtype for use in make_plan(model, machine, LaunchOptions(cpu_spill=True, **options)).devices
+        ]
+
+    assert dtypes("native") == ["bfloat16", "float32"]
+    assert dtypes("native", capable=False) == ["float16", "float32"]
+    assert dtypes("native", dtype="float16") == ["float16", "float16"]
+    assert dtypes("transformers") == ["bfloat16", "bfloat16"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"layers.1-2": None}, "leaves out layers.1-2"),
+        ({"head": None, "vision": None}, "leaves out vision, head"),
+        ({"layers.3": 0}, "names 'layers.3'.*modules are vision, embeddings, layers.0-2, head"),
+        ({"model.norm": 0}, "names 'model.norm'"),
+        ({"layers.2": "cpu"}, "places layers.2 twice"),
+        ({"vision": "meta"}, "puts 'vision' on meta"),
+        ({"layers.0": "disk"}, "puts 'layers.0' on disk"),
+        ({"vision.blocks.1": 1}, "splits the vision encoder at 'vision.blocks.1'"),
+        ({"head": "cuda:7"}, "puts 'head' on 'cuda:7'.*cuda:0, cuda:1, cpu"),
+    ],
+)
+def test_users_map_is_taken_as_it_is_or_refused_by_name(tiny, change, message):
+    given = {"head": "cuda:1", "vision": 1, "embeddings": "cuda", "layers.0": "cpu", "layers.1-2": 0}
+    plan = plan_for(tiny("llava"), "cuda:0=8GiB,cuda:1=8GiB", device_map=given)
+    assert list(plan.device_map.values()) == ["cuda:1", "cuda:0", "cpu", "cuda:0", "cuda:0", "cuda:1"]
+    broken = {module: device for module, device in (given | change).items() if device is not None}
+    with pytest.raises(VlplatError, match=message):
+        plan_for(tiny("llava"), "cuda:0=8GiB,cuda:1=8GiB", device_map=broken)
+
+
+def test_users_map_that_overfills_a_device_is_refused(plan):
+    whole = plan(QWEN, "cuda:0=40GiB").device_map
+    refused = plan(QWEN, "cuda:0=12GiB,cuda:1=40GiB", device_map=whole)
+    assert (refused.fits, refused.device_map) == (False, whole)
+    assert "Leave out --device-map" in refused.refusal
+
+
+def test_weights_stored_in_float32_are_counted_so_on_a_cpu(shared, tmp_path):
+    shutil.copy(shared / "checkpoints" / QWEN / "config.json", tmp_path)
+    change_json(tmp_path / "config.json", lambda config: config.update(torch_dtype="float32"))
+    assert plan_for(tmp_path, "cpu=99GiB").weights_bytes == 2 * 19_313_870_336
+
+
+@pytest.mark.parametrize("text", ["", "cuda:0", "cuda:0=lots", "gpu=8GiB", "cpu=1GiB,cpu=2GiB", "cpu=-1GiB"])
+def test_what_is_not_a_list_of_devices_is_refused(text):
+    with pytest.raises(VlplatError, match="--assume cannot be read"):
+        parse_assumed(text)
+
+
+@pytest.mark.parametrize("size", ["lots", "-1GiB", "4 TiBs", "9" * 400])
+def test_what_is_not_a_size_is_refused(size):
+    with pytest.raises(ValueError, match="is not a size"):
+        LaunchOptions(kv_cache=size)

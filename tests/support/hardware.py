@@ -1,0 +1,38 @@
+"""Hardware that this machine need not have."""
+
+import functools
+import json
+import shutil
+from pathlib import Path
+
+from vlplat.backends.examination import Examination
+from vlplat.placement.planner import make_plan
+from vlplat.protocol.models import LaunchOptions
+from vlplat.protocol.placement import parse_assumed
+
+GIB = 2**30
+
+
+def devices(text):
+    return parse_assumed(text if "cpu=" in text else f"{text},cpu=64GiB")
+
+
+@functools.cache
+def footprint_of(folder, backend="auto"):
+    return Examination(folder, LaunchOptions(backend=backend)).footprint
+
+
+def plan_for(folder, assume, backend="auto", **options):
+    return make_plan(footprint_of(folder, backend), devices(assume), LaunchOptions(**options))
+
+
+def card(gib, used=0, capability=8, **fields):
+    return {"total": gib * GIB, "free": (gib - used) * GIB, "capability": capability} | fields
+
+
+def fake_driver(folder, *cards):
+    """A folder for PYTHONPATH, in which NVML's library reports these cards."""
+    folder.mkdir(exist_ok=True)
+    shutil.copy(Path(__file__).with_name("fake_nvml.py"), folder / "pynvml.py")
+    (folder / "cards.json").write_text(json.dumps(cards))
+    return folder
