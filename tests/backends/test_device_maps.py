@@ -190,6 +190,10 @@ def test_copy_that_arrives_changed_refuses_the_launch(monkeypatch):
         is_faulty = len(trail) % 2 == 0 and trail[-2:] == [third, second]
         return tensor.index_fill(0, torch.tensor(70_000), 0) if is_faulty else tensor.clone()
 
+    monkeypatch.setattr(audit, "_is_usable", lambda card: card != third)
+    with pytest.raises(VlplatError, match=r"cannot use cuda:2.*--devices cpu"):
+        audit.check_copies([third])
+    monkeypatch.setattr(audit, "_is_usable", lambda _: True)
     monkeypatch.setattr(audit, "_copy", copy)
     audit.check_copies([first, second])
     with pytest.raises(VlplatError, match="from cuda:2 to cuda:1 arrived changed"):

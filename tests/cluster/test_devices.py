@@ -28,8 +28,8 @@ def test_stand_in_has_only_what_the_real_library_has(tmp_path):
 @pytest.mark.parametrize(
     ("visible", "free", "problem"),
     [
-        (None, [7, 24, 80], False),
-        ("2, 0", [80, 7], False),
+        (None, [7, 24, 10], False),
+        ("2, 0", [10, 7], False),
         ("GPU-11,GPU-00ab", [24, 7], False),
         ("MIG-1", [10], False),
         ("1,7,0", [24], True),

@@ -72,3 +72,12 @@ def test_card_that_this_torch_cannot_use_is_passed_over_with_a_notice(shared):
     assert "torch cannot use cuda:0" in plan.notices[0]
     with pytest.raises(VlplatError, match=r"has no cuda:0.*torch cannot use cuda:0"):
         asyncio.run(machine.ledger.plan(machine.model, LaunchOptions(devices="cuda:0")))
+
+
+def test_models_together_keep_within_what_apples_gpu_may_have(shared):
+    machine = Machine(shared, "mps=20GiB,cpu=200GiB")
+    machine.model.device_types = ["cpu", "mps"]
+    machine.ledger._survey = lambda: Survey(devices("mps=20GiB,cpu=200GiB"))  # its free memory is the host's
+    first, second = machine.launch_at_once(2)
+    assert first.fits
+    assert isinstance(second, VlplatError)

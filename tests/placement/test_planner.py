@@ -6,9 +6,11 @@ import shutil
 from collections import Counter
 
 import pytest
+import transformers
 
 from tests.support.hardware import GIB, devices, footprint_of, plan_for
 from tests.support.original import change_json
+from vlplat.models.pretrained import elements, hollow_model
 from vlplat.placement.device_map import modules_of
 from vlplat.placement.planner import make_plan
 from vlplat.protocol.errors import VlplatError
@@ -211,3 +213,46 @@ def test_what_is_not_a_list_of_devices_is_refused(text):
 def test_what_is_not_a_size_is_refused(size):
     with pytest.raises(ValueError, match="is not a size"):
         LaunchOptions(kv_cache=size)
+
+
+def test_small_pool_takes_no_more_cards_than_it_needs(plan):
+    made = plan(LARGE, ",".join(f"cuda:{index}=48GiB" for index in range(4)), kv_cache="4GiB")
+    assert (made.fits, len(set(made.device_map.values()))) == (True, 2)
+
+
+def test_context_that_holds_no_image_is_refused(plan):
+    with pytest.raises(VlplatError, match="smallest image takes 256 tokens"):
+        plan(QWEN, "cuda:0=80GiB", context=64)
+
+
+def test_layers_with_linear_attention_have_no_kv_cache(plan):
+    assert plan("Qwen--Qwen3.5-9B", "cuda:0=80GiB").devices[0].kv_cache_bytes == 32_768 * 8 * 2 * 4 * 256 * 2
+
+
+def test_schemes_that_transformers_runs_are_sized_as_it_holds_them(shared, tmp_path):
+    def quantised(name, **stated):
+        (folder := tmp_path / name).mkdir()
+        shutil.copy(shared / "checkpoints" / QWEN_7B / "config.json", folder)
+        change_json(folder / "config.json", lambda config: config.update(quantization_config=stated))
+        return folder
+
+    fp8, (card, host) = footprint_of(quantised("fp8", quant_method="fp8")), devices("cuda:0=80GiB")
+    new, old = (
+        make_plan(fp8, [card.model_copy(update={"has_float8": has}), host], LaunchOptions())
+        for has in (True, False)
+    )
+    assert (round(new.weights_bytes / GIB), round(old.weights_bytes / GIB)) == (9, 15)
+    groups = {"all": {"weights": {"num_bits": 4}}}
+    refused = plan_for(
+        quantised("w4", quant_method="compressed-tensors", config_groups=groups), "cuda:0=8GiB"
+    )
+    assert round(refused.weights_bytes / GIB) == 7
+    assert "--cpu-spill" not in refused.refusal
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "paligemma", "mllama", "florence2"])
+def test_other_architectures_are_sized_within_a_percent(tmp_path, kind):
+    config = transformers.AutoConfig.for_model(kind)
+    config.save_pretrained(tmp_path)
+    weights = 2 * elements(hollow_model(config).parameters())
+    assert plan_for(tmp_path, "cuda:0=1TiB").weights_bytes == pytest.approx(weights, rel=0.01)

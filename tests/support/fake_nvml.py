@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 NVML_ERROR_NOT_SUPPORTED, NVML_ERROR_DRIVER_NOT_LOADED, NVML_ERROR_LIBRARY_NOT_FOUND = 3, 9, 12
 
+NVML_DEVICE_MIG_ENABLE = 1
+
 
 class NVMLError(Exception):
     value = property(lambda self: self.args[0])
@@ -48,6 +50,16 @@ def nvmlDeviceGetHandleByUUID(uuid):
 
 def nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle):
     return handle["parent"]
+
+
+def nvmlDeviceGetMigMode(handle):
+    if "slice" not in handle:
+        raise NVMLError(NVML_ERROR_NOT_SUPPORTED)
+    return [1, 1]
+
+
+def nvmlDeviceGetMigDeviceHandleByIndex(handle, _):
+    return handle["slice"]
 
 
 def nvmlDeviceGetMemoryInfo(handle):

@@ -60,6 +60,11 @@ def held_tensors(name: str, holder: object, planned: torch.device) -> Iterator[P
 
 def check_copies(devices: Sequence[torch.device]) -> None:
     """Faulty peer-to-peer transfer raises no error: the model just answers nonsense."""
+    if cards := [device for device in devices if device.type == "cuda" and not _is_usable(device)]:
+        raise launch_error(
+            f"torch {torch.__version__} cannot use {cards[0]}; its driver may be too old. `vlplat doctor` "
+            "says more. Mend that, or give --devices cpu."
+        )
     pattern = torch.arange(1, _COPY_WORDS + 1, dtype=torch.int32)
     for number, (source, target) in enumerate(permutations(devices, 2)):
         sent = pattern + number  # or a block that the last pair left could pass for this one's
@@ -68,6 +73,10 @@ def check_copies(devices: Sequence[torch.device]) -> None:
                 f"A copy from {source} to {target} arrived changed, so a model split over them would answer "
                 "nonsense. Turn off PCIe ACS or the IOMMU, or update the driver; or use one with --devices."
             )
+
+
+def _is_usable(card: torch.device) -> bool:
+    return torch.cuda.is_available() and card.index < torch.cuda.device_count()
 
 
 def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

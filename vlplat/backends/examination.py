@@ -37,6 +37,7 @@ class Examination:
             backend=self.backend_name,
             notices=[*load_registry().broken, *self._notices],
             device_types=[kind for kind, has in built.items() if has],
+            sees_cards=torch.cuda.device_count() > 0,
             image=family.image_load(checkpoint),
             quantised_refs=self._quantised_refs(len(sizes["layers"]), sizes["hidden"]),
             **sizes,

@@ -34,7 +34,11 @@ class TransformersBackend(SerialBackend):
     @classmethod
     def sizes(cls, subject: Subject) -> Sizes:
         sizes = transformers_sizes(subject.checkpoint, subject.scheme)
-        return sizes | {"batches": False, "splits": len(sizes["layers"]) > 1}
+        return sizes | {
+            "batches": False,
+            "splits": len(sizes["layers"]) > 1,
+            "spills": subject.scheme is None,
+        }
 
     def _load(self) -> None:
         setup = self._setup

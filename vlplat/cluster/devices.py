@@ -58,7 +58,7 @@ def _add_cards(survey: Survey) -> None:
     for index in range(pynvml.nvmlDeviceGetCount()):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            cards[str(index)] = _describe(handle, handle)
+            cards[str(index)] = _describe(_usable_part(handle), handle)
         except pynvml.NVMLError as error:
             cards[str(index)] = None
             survey.problems.append(
@@ -81,6 +81,17 @@ def _add_cards(survey: Survey) -> None:
             survey.devices.append(card.model_copy(update={"name": f"cuda:{len(survey.devices)}"}))
 
 
+def _usable_part(card: Any) -> Any:
+    """Of a card in MIG mode, CUDA gives a process the first slice."""
+    try:
+        is_sliced = pynvml.nvmlDeviceGetMigMode(card)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+        return card
+    return pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, 0) if is_sliced else card
+
+
 def _has_prefix(card: Device | None, entry: str) -> bool:
     return bool(card and card.uuid and entry.startswith("GPU-") and card.uuid.startswith(entry))
 
@@ -93,11 +104,13 @@ def _describe(handle: Any, whole_card: Any) -> Device:
         if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
             raise
         total, free = system.host_memory()  # it has no memory of its own
+    capability = tuple(pynvml.nvmlDeviceGetCudaComputeCapability(whole_card))
     return Device(
         name="",
         label=pynvml.nvmlDeviceGetName(handle),
         total_bytes=total,
         free_bytes=free,
-        has_bfloat16=pynvml.nvmlDeviceGetCudaComputeCapability(whole_card)[0] >= 8,
+        has_bfloat16=capability >= (8, 0),
+        has_float8=capability >= (8, 9),
         uuid=pynvml.nvmlDeviceGetUUID(handle),
     )

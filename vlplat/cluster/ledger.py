@@ -76,6 +76,8 @@ class Ledger:
         ]:
             devices = [device for device in devices if device not in unusable]
             survey.problems.append(f"This build of torch cannot use {unusable[0].name}. See `vlplat doctor`.")
+        if model.sees_cards and not any(device.uuid for device in survey.devices):
+            survey.problems.append("torch sees a card that NVML does not report, so no model is put on it.")
         try:
             plan = await asyncio.to_thread(make_plan, model, devices, options)
         except VlplatError as error:
@@ -116,4 +118,5 @@ def _less(device: Device, untaken: int, reservations: list[_Reservation]) -> Dev
         for use in held.plan.devices
         if use.name == device.name
     }
-    return device.model_copy(update={"free_bytes": max(0, device.free_bytes - untaken), "models": models})
+    free = min(device.free_bytes - untaken, device.total_bytes - sum(models.values()))
+    return device.model_copy(update={"free_bytes": max(0, free), "models": models})

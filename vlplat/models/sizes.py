@@ -1,8 +1,11 @@
 """Counting a model's weights from its config, and from its tensors' headers where they are at hand."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from vlplat.models.blueprint import Blueprint
 from vlplat.models.checkpoint import Checkpoint
@@ -21,6 +24,7 @@ from vlplat.placement.footprint import LayerSize
 
 Sizes = dict[str, Any]  # some of a Footprint's fields
 
+_WITHOUT_KV = ("linear_attention", "mamba", "conv")
 _USUAL_INT4 = Scheme("awq", 4, "gemm")
 
 
@@ -56,16 +60,18 @@ def transformers_sizes(checkpoint: Checkpoint, scheme: Scheme | None) -> Sizes:
         _layer_size({n: tuple(p.shape) for n, p in layer.named_parameters()})
         for layer in decoder_layers(model)[1]
     ]
-    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings()
-    vocabulary, hidden = embedding.shape
-    tied = head is None or head.weight is embedding
-    counted = sum(size.matrices + size.vectors for size in layers) + embedding.numel() * (2 - tied) + hidden
-    if scheme:
-        per_weight = ((scheme.bits or 8) + 0.5) / 8  # with its share of a scale
-        layers = [
-            LayerSize(matrices=0, vectors=s.vectors, packed_bytes=int(s.matrices * per_weight))
-            for s in layers
-        ]
+    hidden, vocabulary = _number(text, "hidden_size", 1024), _number(text, "vocab_size", 1)
+    tied = any(
+        tensor is getattr(model.get_output_embeddings(), "weight", None) for tensor in _repeated(model)
+    )
+    counted = sum(size.matrices + size.vectors for size in layers) + vocabulary * hidden * (2 - tied) + hidden
+    for size, kind in zip(layers, getattr(text, "layer_types", None) or (), strict=False):
+        size.has_kv = kind not in _WITHOUT_KV
+    for size in layers:
+        if scheme and "fp8" in scheme.method:  # transformers widens these where a card cannot compute in them
+            size.float8 = True
+        elif scheme:  # with each weight's share of a scale
+            size.matrices, size.packed_bytes = 0, int(size.matrices * ((scheme.bits or 8) + 0.5) / 8)
     heads = _number(text, "num_attention_heads", 1)
     head_dim = _number(text, "head_dim", hidden // heads)
     context = model_context(config)
@@ -83,8 +89,18 @@ def transformers_sizes(checkpoint: Checkpoint, scheme: Scheme | None) -> Sizes:
     }
 
 
+def _repeated(model: torch.nn.Module) -> list[torch.Tensor]:
+    counts = Counter(tensor for _, tensor in model.named_parameters(remove_duplicate=False))
+    return [tensor for tensor, count in counts.items() if count > 1]
+
+
 def _number(config: Any, name: str, otherwise: int) -> int:
-    value = getattr(config, name, None) or otherwise
+    try:
+        value = getattr(config, name, None) or otherwise
+    except Exception:  # transformers has its own error for an attribute that differs by layer
+        if not (layers := getattr(config, "per_layer_config", None)):
+            raise
+        value = [getattr(layers[index], name) or otherwise for index in range(config.num_hidden_layers)]
     return int(max(value) if isinstance(value, list) else value)  # some give one for each layer
 
 

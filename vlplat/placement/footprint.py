@@ -7,6 +7,8 @@ class LayerSize(BaseModel):
     matrices: int  # in floating point
     vectors: int
     packed_bytes: int = 0
+    float8: bool = False  # its matrices take a byte each, on a card that computes in that
+    has_kv: bool = True
 
 
 class ImageLoad(BaseModel):
@@ -32,6 +34,8 @@ class Footprint(BaseModel):
     notices: list[str] = []
     batches: bool  # it has a KV pool, and takes a prompt in chunks. Otherwise it runs one request, whole.
     splits: bool  # over several devices
+    spills: bool = True  # onto the host, beside cards
+    sees_cards: bool = False  # torch does, whatever NVML says
     device_types: list[str] = ["cpu", "cuda", "mps"]  # that this build of torch has
 
     context: int

@@ -40,7 +40,10 @@ class Problem:
         return usual_dtype([self.devices[name] for name in ([HOST] if alone else used)])
 
     def costs(self, device: str, used: Sequence[str], context: int) -> Costs:
-        return Costs(self.model, device, self.dtype(device, used), context, self.image_tokens(context))
+        has_float8 = all(name.startswith("cuda") and self.devices[name].has_float8 for name in used)
+        return Costs(
+            self.model, device, self.dtype(device, used), context, self.image_tokens(context), has_float8
+        )
 
     def pool_share(self, device: str, is_least: bool = False) -> float:
         if self.options.kv_cache is not None:
@@ -115,7 +118,7 @@ class Layout:
             for name, share in self.shares.items()
             if share.kv_token
         )
-        most = min(POOL_CONTEXTS * self.context_tokens, *room)
+        most = min([POOL_CONTEXTS * self.context_tokens, *room])
         return max(self.context_tokens, most // BLOCK_SIZE * BLOCK_SIZE)
 
 

@@ -37,6 +37,7 @@ class Costs:
     dtype: Dtype
     context: int
     image_tokens: int
+    has_float8: bool = False
 
     @property
     def itemsize(self) -> int:
@@ -48,7 +49,8 @@ class Costs:
         return self.model.kv_width * self.itemsize
 
     def layer(self, size: LayerSize) -> int:
-        return size.matrices * self._matrix_itemsize + size.vectors * self.itemsize + size.packed_bytes
+        itemsize = 1 if size.float8 and self.has_float8 else self._matrix_itemsize
+        return size.matrices * itemsize + size.vectors * self.itemsize + size.packed_bytes
 
     def share(self, device_map: Mapping[str, str]) -> Share:
         model = self.model
@@ -74,7 +76,12 @@ class Costs:
             )
         elif self.device.startswith("cuda"):
             working += _CUDA_CONTEXT_BYTES
-        return Share(weights, len(layers) * self.kv_token, (VISION in here) * self._vision_peak(), working)
+        return Share(
+            weights,
+            sum(size.has_kv for size in layers) * self.kv_token,
+            (VISION in here) * self._vision_peak(),
+            working,
+        )
 
     @property
     def _is_tuned(self) -> bool:

@@ -8,7 +8,7 @@ from vlplat.placement.layout import Problem
 from vlplat.placement.search import allowed_cards, best_layout, wanted_context
 from vlplat.protocol.placement import HOST, Remedy
 
-_CONTEXTS = (16_384, 8192, 4096, 3072, 2048, 1536, 1024, 512)
+_CONTEXTS = (131_072, 65_536, 32_768, 16_384, 8192, 4096, 3072, 2048, 1536, 1024, 512)
 _IMAGE_BUDGETS = (2048, 1024, 512, 256)
 _LEAST_TEXT_TOKENS = 256  # beside an image; a shorter context is of no use
 _MOST_CARDS = 16

@@ -21,6 +21,10 @@ def wanted_context(problem: Problem) -> int:
         raise launch_error(
             f"--context {asked:,} is longer than the model's {longest:,} positions. Ask for no more."
         )
+    if asked is not None and asked <= (least := problem.model.image.least_tokens):
+        raise launch_error(
+            f"The smallest image takes {least:,} tokens. Give a longer --context than {asked:,}."
+        )
     return asked or min(problem.model.context, DEFAULT_CONTEXT)
 
 
@@ -69,10 +73,11 @@ def _arrangements(problem: Problem, wanted: int) -> Iterator[Arrangement]:
         return
     # No more cards than the full context needs: the others stay free for other models.
     counts = range(2, len(cards) + 1)
+    wanted = min(wanted, whole_on(problem, cards[0], wanted).asked_tokens or wanted)
     enough = next((count for count in counts if spread_over(problem, cards[:count], wanted).fits), None)
     for count in [enough] if enough else reversed(counts):
         yield partial(spread_over, problem, cards[:count])
-    if problem.options.cpu_spill or HOST in problem.options.devices.split(","):
+    if problem.model.spills and (problem.options.cpu_spill or HOST in problem.options.devices.split(",")):
         for spilt in range(1, len(problem.model.layers) + 1):
             yield partial(spread_over, problem, cards, spilt=spilt)
 
@@ -83,6 +88,8 @@ def _users_map(problem: Problem) -> dict[str, str]:
     used = set(device_map.values())
     if len(used) > 1 and not model.splits:
         fault = f"uses {len(used)} devices, and the {model.backend} backend runs on one. Name one."
+    elif len(used) > 1 and HOST in used and not model.spills:
+        fault = "mixes the CPU with a card, which transformers cannot do with these quantised weights."
     elif len(used) > 1 and "mps" in used:
         fault = "mixes mps with another device. It shares the host's memory, so put everything on one."
     elif model.tied and not model.batches and device_map[EMBEDDINGS] != device_map[HEAD]:

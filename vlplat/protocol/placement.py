@@ -29,6 +29,7 @@ class Device(BaseModel):
     total_bytes: int
     free_bytes: int  # what a new model could have: other models' reservations are taken off
     has_bfloat16: bool = True
+    has_float8: bool = True
     uuid: str | None = None
     models: dict[str, int] = {}  # the bytes that each has reserved
 

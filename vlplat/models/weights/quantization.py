@@ -72,7 +72,9 @@ def _from_config(stated: Mapping[str, Any]) -> Scheme:
     bitsandbytes = stated.get("load_in_4bit") or stated.get("load_in_8bit")
     method = str(stated.get("quant_method") or ("bitsandbytes" if bitsandbytes else "unnamed")).lower()
     if method not in _LAYOUTS:
-        return Scheme(method, 4 if stated.get("load_in_4bit") else None)
+        groups = [group.get("weights") or {} for group in (stated.get("config_groups") or {}).values()]
+        bits = max((group.get("num_bits", 8) for group in groups), default=stated.get("bits"))
+        return Scheme(method, 4 if stated.get("load_in_4bit") else bits)
     keys = ("version", "format") if method == "awq" else ("checkpoint_format", "format")
     layout = next((str(stated[key]).lower() for key in keys if stated.get(key)), _LAYOUTS[method][0])
     if stated.get("is_marlin_format"):
