@@ -3,12 +3,14 @@
     python benchmarks/memory.py NAME [--pictures N]
 
 It sends as many requests at once as fill the KV pool, each of the plan's size. The first N have a photograph
-of their own, and the rest as much text. The server must be on this machine.
+of their own, and the rest as much text. The server must be on this machine. It fails unless the peak is
+under the plan, and above 70% of it.
 """
 
 import argparse
 import io
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
@@ -66,6 +68,7 @@ def main() -> None:
         for name, size in (("idle", idle), ("peak", peak), ("plan", planned))
     )
     print(f"{count} requests: {sizes}; the peak is {peak / planned:.0%} of the plan")
+    sys.exit(not 0.7 < peak / planned < 1)
 
 
 if __name__ == "__main__":
