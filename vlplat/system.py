@@ -1,20 +1,23 @@
 """What differs between operating systems: detaching, process trees, signals and memory limits."""
 
+import asyncio
 import ctypes
-import logging
+import faulthandler
 import os
 import platform
+import re
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+_keepers: list[subprocess.Popen[bytes]] = []
 
 
 def python_module(module: str, *arguments: str) -> list[str]:
@@ -48,18 +51,76 @@ def start_detached(
         )
 
 
-def socket_folder() -> tempfile.TemporaryDirectory[str]:
-    """A private folder with a short path: a socket's holds about 100 bytes, and TMPDIR can be long."""
-    short = "/tmp" if sys.platform != "win32" and os.access("/tmp", os.W_OK) else None
-    return tempfile.TemporaryDirectory(prefix="vlplat-", dir=short)
+def on_stop_signal(loop: asyncio.AbstractEventLoop, stop: Callable[[], None]) -> None:
+    """Ctrl-C and SIGTERM ask for an orderly end, and a second ends it at once. SIGHUP does nothing."""
+
+    def handle(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        loop.call_soon_threadsafe(stop)
+
+    signal.signal(signal.SIGINT, handle)
+    signal.signal(signal.SIGTERM, handle)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
-def redirect_output(log: Path) -> None:
-    """Send all that this process writes, native libraries included, to `log`."""
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("ab") as output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
+def end_group_with_input() -> None:
+    """When our standard input ends, so does our whole process group, even if we are stopped or stuck."""
+    if sys.platform == "win32":
+        follow_parent()
+    else:
+        quiet = subprocess.DEVNULL
+        _keepers.append(
+            subprocess.Popen(["/bin/sh", "-c", "read _; kill -KILL 0"], stdout=quiet, stderr=quiet)
+        )
+
+
+def kill_group(pid: int) -> list[psutil.Process]:
+    """A process that leads its own session, and all that it has started. Gives those that it knew of."""
+    members: list[psutil.Process] = []
+    with suppress(psutil.NoSuchProcess):
+        members = psutil.Process(pid).children(recursive=True)
+    with suppress(ProcessLookupError, PermissionError, psutil.NoSuchProcess):
+        if sys.platform == "win32":
+            psutil.Process(pid).kill()
+        else:
+            os.killpg(pid, signal.SIGKILL)
+    for member in members:  # one may have left the group
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    return members
+
+
+def dump_stacks_on_request() -> None:
+    if sys.platform != "win32":
+        faulthandler.register(signal.SIGUSR1)
+
+
+def ask_for_stacks(pid: int) -> bool:
+    """Returns whether it was asked. A stopped process is woken for it."""
+    with suppress(ProcessLookupError):
+        if sys.platform != "win32":
+            os.kill(pid, signal.SIGUSR1)
+            os.kill(pid, signal.SIGCONT)
+            return True
+    return False
+
+
+def work_done(pid: int) -> float:
+    """A number that changes while a process computes, or waits for a disk."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        return (
+            time.monotonic() if process.status() == psutil.STATUS_DISK_SLEEP else sum(process.cpu_times()[:2])
+        )
+    return 0.0
+
+
+def count_oom_kills(root: Path = Path("/")) -> int:
+    """How many processes the kernel has killed for want of memory, or 0 where it does not say."""
+    counters = root / "proc/vmstat"
+    found = re.search(r"^oom_kill (\d+)$", counters.read_text(), re.MULTILINE) if counters.is_file() else None
+    return int(found[1]) if found else 0
 
 
 def follow_parent() -> None:
@@ -98,12 +159,31 @@ def kill_descendants(pid: int) -> None:
                 child.kill()
 
 
+def wait_for_ends(processes: Iterable[psutil.Process], seconds: float) -> bool:
+    """Returns whether all ended in time. They need not be our children."""
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.02)
+    return True
+
+
+def vlplat_process(pid: int) -> list[psutil.Process]:
+    """Empty where it has gone, or is in a container and so has another id here."""
+    with suppress(psutil.Error):
+        if "vlplat" in " ".join((process := psutil.Process(pid)).cmdline()):
+            return [process]
+    return []
+
+
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    hint = " (the system does that when memory runs out)" if name == "SIGKILL" else ""
-    return f"was killed by {name}{hint}"
+    return f"was killed by {name}"
 
 
 def host_memory(root: Path = Path("/")) -> tuple[int, int]:
@@ -148,16 +228,3 @@ def resident_bytes(pid: int) -> int:
 
 def has_apple_gpu() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
-
-
-def read_tail(path: Path, lines: int) -> str:
-    """The last lines of a log, from at most its last 4 MiB."""
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 4 * 2**20))
-        return "".join(file.read().decode(errors="replace").splitlines(keepends=True)[-lines:])
-
-
-def start_logging() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("vlplat").setLevel(logging.INFO)
-    logging.captureWarnings(True)

@@ -1,5 +1,7 @@
 """One request's answer in the making: logits in, events out. Every backend shares it."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -7,7 +9,7 @@ from vlplat.backends.sampler import Sampler
 from vlplat.backends.text_stream import TextStream
 from vlplat.models.prompter import Prompt
 from vlplat.models.text.vocabulary import Vocabulary
-from vlplat.protocol.chat import ChatRequest, Event, Finished, FinishReason, Token
+from vlplat.protocol.chat import ChatRequest, Delta, Event, Finished, FinishReason, Token
 from vlplat.protocol.errors import VlplatError
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -25,6 +27,12 @@ class Answer:
         self._stream = TextStream(request.stop)
         self._count = 0
         self._prompt_tokens = len(prompt.token_ids)
+        self._unreported: list[Token] = []
+        self.resumed_ids = [token.id for token in request.generated]
+        for token in request.generated:  # what this releases, the lost replica had sent
+            self._sampler.record(token.id)
+            self._add(token)
+        self._unreported.clear()
 
     def recount_prompt(self, tokens: int, context: int) -> None:
         """For a backend that writes its own prompt."""
@@ -49,17 +57,16 @@ class Answer:
                 "non_finite_logits",
             )
         token_id = self._sampler.choose(scores)
-        self._count += 1
-        reason: FinishReason | None = None
-        deltas = []
         if token_id in self._vocabulary.stop_ids and not self._ignore_eos:
-            reason = "stop"
-        else:
-            data = b"" if self._vocabulary.is_hidden(token_id) else self._vocabulary.token_bytes(token_id)
-            deltas.append(self._stream.add(self._describe(token_id, logits), data))
-            reason = "stop" if self._stream.stopped else "length" if self._count >= self.max_tokens else None
-        events: list[Event] = [delta for delta in deltas if delta.text or delta.tokens]
-        return token_id, events + (self.finish(reason) if reason else [])
+            self._count += 1
+            return token_id, self.finish("stop")
+        delta = self._add(self._describe(token_id, logits))
+        events: list[Event] = []
+        if delta.text or delta.tokens:
+            events, self._unreported = [replace(delta, generated=tuple(self._unreported))], []
+        if self._stream.stopped or self._count >= self.max_tokens:
+            events += self.finish("stop" if self._stream.stopped else "length")
+        return token_id, events
 
     def finish(self, reason: FinishReason) -> list[Event]:
         self.finished = True
@@ -68,6 +75,12 @@ class Answer:
             reason, self._prompt_tokens, self._prompt.image_tokens, self.cached_tokens, self._count
         )
         return [rest, end] if rest.text or rest.tokens else [end]
+
+    def _add(self, token: Token) -> Delta:
+        self._count += 1
+        self._unreported.append(token)
+        data = b"" if self._vocabulary.is_hidden(token.id) else self._vocabulary.token_bytes(token.id)
+        return self._stream.add(token, data)
 
     def _describe(self, token_id: int, logits: torch.Tensor) -> Token:
         if self._top_logprobs is None:

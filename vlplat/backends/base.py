@@ -52,6 +52,7 @@ class Backend(ABC):
     kernels: str
     notices: list[str]
     runs_bundled_code = False
+    resumes = False  # it starts from a job's `answer.resumed_ids`
 
     @abstractmethod
     def __init__(self, setup: Setup) -> None: ...

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from vlplat import system
+from vlplat.backends.loading import examine
 from vlplat.protocol.errors import as_error
 from vlplat.protocol.models import LaunchOptions
 
 
 def measure(request: dict[str, Any]) -> object:
-    from vlplat.backends.examination import Examination
-
-    return Examination(Path(request["folder"]), LaunchOptions(**request["options"])).footprint.model_dump()
+    return examine(Path(request["folder"]), LaunchOptions(**request["options"])).footprint.model_dump()
 
 
 def probe(request: dict[str, Any]) -> object:

@@ -6,6 +6,7 @@ import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 from PIL import Image
 
@@ -15,6 +16,7 @@ from vlplat.backends.audit import check_copies
 from vlplat.backends.base import Job, Setup
 from vlplat.backends.examination import Examination
 from vlplat.backends.image_store import ImageStore
+from vlplat.backends.loading import Examined, LoadedModel
 from vlplat.backends.sampler import with_defaults
 from vlplat.media.budget import image_limit
 from vlplat.media.decoder_pool import DecoderPool
@@ -23,13 +25,25 @@ from vlplat.models.sites import Sites
 from vlplat.placement.limits import IMAGE_WORKERS
 from vlplat.protocol.chat import ChatRequest, Event, Events, Failed, Finished, ImagePart, Message
 from vlplat.protocol.errors import VlplatError, launch_error
-from vlplat.protocol.models import Loaded
+from vlplat.protocol.models import LaunchOptions, Loaded
 from vlplat.protocol.placement import Plan
 
 _WARM_UP = "warm-up"
 
 
-class Runtime:
+class ExaminedCheckpoint(Examined):
+    def __init__(self, folder: Path, options: LaunchOptions) -> None:
+        self._examination = Examination(folder, options)
+        self.footprint, self.runs_bundled_code = (
+            self._examination.footprint,
+            self._examination.backend.runs_bundled_code,
+        )
+
+    def load(self, name: str, plan: Plan, emit: Callable[[Events], None]) -> "Runtime":
+        return Runtime(name, self._examination, plan, emit)
+
+
+class Runtime(LoadedModel):
     def __init__(self, name: str, examined: Examination, plan: Plan, emit: Callable[[Events], None]) -> None:
         subject, sites = examined.subject, Sites.of(plan)
         self._name, self._options, self._checkpoint = name, subject.options, subject.checkpoint
@@ -63,15 +77,17 @@ class Runtime:
             context_length=plan.context_length,
             kernels=self.backend.kernels,
             notices=[*plan.notices, *self._prompter.notices, *self.backend.notices],
+            resumes=self.backend.resumes,
         )
 
     async def prepare(self, request: ChatRequest) -> Job:
-        """Everything that can refuse a request happens here, before the first event."""
         self.backend.check(request)
         job = await self._prepare(request)
-        if job.answer.max_tokens < 1:
+        if job.answer.max_tokens <= len(request.generated):
             prompt = job.prompt
-            raise self._overflow(len(prompt.token_ids) - prompt.image_tokens, prompt.images)
+            raise self._overflow(
+                len(prompt.token_ids) + len(request.generated) - prompt.image_tokens, prompt.images
+            )
         return job
 
     async def warm_up(self) -> None:
@@ -89,6 +105,15 @@ class Runtime:
         while not isinstance(event := await asyncio.to_thread(self._warm_up_events.get), Finished):
             if isinstance(event, Failed):
                 raise event.error
+
+    def submit(self, job: Job) -> None:
+        self.backend.submit(job)
+
+    def abort(self, request_id: str) -> None:
+        self.backend.abort(request_id)
+
+    def stats(self) -> dict[str, int]:
+        return self.backend.stats()
 
     def close(self) -> None:
         self.backend.close()

@@ -46,11 +46,14 @@ class Sampler:
             uniform = generator.random(len(scores))[candidates].clip(1e-300)
             best = int((scores[candidates] - np.log(-np.log(uniform))).argmax())
             token = int(candidates[best])
+        self.record(token)
+        return token
+
+    def record(self, token: int) -> None:
         self._position += 1
         self._generated[token] += 1
         if self._penalises_repeats:
             self._seen.add(token)
-        return token
 
     def _penalised(self, logits: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         scores, options = logits.copy(), self._sampling

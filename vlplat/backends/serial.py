@@ -7,7 +7,7 @@ from abc import abstractmethod
 
 import torch
 
-from vlplat.backends import hardware
+from vlplat.backends import hardware, pulse
 from vlplat.backends.base import Backend, Job, Setup
 from vlplat.protocol.chat import Failed
 
@@ -60,6 +60,7 @@ class SerialBackend(Backend):
         return token
 
     def _stop_if_aborted(self, *_: object) -> None:
+        pulse.beat()
         if self._running not in self._jobs:
             raise AbortedError
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from vlplat.cli import servers
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.settings import DEFAULT_HOST, DEFAULT_PORT
 
 app = typer.Typer(
     help="Serve vision-language models. Start with: vlplat launch --model REF",
@@ -25,6 +25,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 # The options that `launch` and `plan` share.
 Ref = Annotated[str, typer.Option("--model", "-m", metavar="REF", help=_REF_HELP)]
 ServedName = Annotated[str | None, typer.Option(help="The name to serve it under.")]
+Replicas = Annotated[int | None, typer.Option(min=1, help="Copies to run, spread over the workers.")]
+MaxQueue = Annotated[int | None, typer.Option(help="Requests that a replica takes, running and waiting.")]
+IdleTimeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="Unload it when idle this long.")]
 Backend = Annotated[str, typer.Option(help="auto, native, transformers or remote-code.")]
 Dtype = Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")]
 Devices = Annotated[str, typer.Option(help="auto, cpu, mps, or the cards that it may use: cuda:0,cuda:1.")]
@@ -53,6 +56,7 @@ def _launch_options(parameters: dict[str, Any]) -> dict[str, Any]:
 def launch(
     model: Ref,
     name: ServedName = None,
+    replicas: Replicas = None,
     backend: Backend = "auto",
     dtype: Dtype = "auto",
     devices: Devices = "auto",
@@ -61,6 +65,8 @@ def launch(
     context: Context = None,
     kv_cache: KvCache = None,
     max_image_tokens: ImageTokens = None,
+    max_queue: MaxQueue = None,
+    idle_timeout: IdleTimeout = None,
     chat_template: Template = None,
     trust_remote_code: Trust = False,
     pins: Pins = None,
@@ -81,6 +87,7 @@ def plan(
         str | None, typer.Option(metavar="DEVICES", help="Other hardware, like cuda:0=24GiB,cuda:1=24GiB.")
     ] = None,
     name: ServedName = None,
+    replicas: Replicas = None,
     backend: Backend = "auto",
     dtype: Dtype = "auto",
     devices: Devices = "auto",
@@ -89,6 +96,8 @@ def plan(
     context: Context = None,
     kv_cache: KvCache = None,
     max_image_tokens: ImageTokens = None,
+    max_queue: MaxQueue = None,
+    idle_timeout: IdleTimeout = None,
     chat_template: Template = None,
     trust_remote_code: Trust = False,
     pins: Pins = None,
@@ -181,34 +190,41 @@ def doctor(as_json: Json = False) -> None:
 
 
 @app.command()
-def serve(
-    host: Annotated[
-        str, typer.Option(help="Any but a loopback address needs VLPLAT_API_KEY.")
-    ] = DEFAULT_HOST,
-    port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="Default: VLPLAT_ENDPOINT's, or 9997.")
-    ] = None,
-    allow_private_urls: Annotated[
-        bool, typer.Option("--allow-private-urls", help="Let image URLs reach private addresses.")
-    ] = False,
-    allow_remote_code: Annotated[
-        bool, typer.Option("--allow-remote-code", help="Let a launch run a checkpoint's own Python.")
-    ] = False,
+def scale(
+    name: Name,
+    count: Annotated[int | None, typer.Argument(metavar="REPLICAS", min=1, help="How many to run.")] = None,
+    replicas: Annotated[int | None, typer.Option(min=1, help="The same.")] = None,
 ) -> None:
-    """Run a server in the foreground."""
-    from vlplat.gateway.server import serve
-    from vlplat.protocol import settings
+    """Change how many replicas a running model has."""
+    from vlplat.cli.manage import scale
 
-    port = port or settings.parse_endpoint(settings.endpoint()).port or DEFAULT_PORT
-    serve(host, port, allow_private_urls, allow_remote_code)
+    if (count is None) == (replicas is None):
+        raise VlplatError("Give one number: vlplat scale NAME REPLICAS.")
+    scale(name, count or replicas or 1)
 
 
 @app.command()
-def shutdown() -> None:
+def events(name: Name, as_json: Json = False) -> None:
+    """Show what has happened to a model: its launch, its scaling, and how each replica ended."""
+    from vlplat.cli.manage import events
+
+    events(name, as_json)
+
+
+@app.command()
+def shutdown(
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Keep the models, so that the next start loads them.")
+    ] = False,
+) -> None:
     """Terminate every model and stop the server."""
     from vlplat.cli.manage import shutdown
 
-    shutdown()
+    shutdown(keep)
+
+
+for command in (servers.serve, servers.supervisor, servers.worker, servers.gateway, servers.token):
+    app.command()(command)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from vlplat import system
+from vlplat import logs, system
 from vlplat.cli.terminal import say
 from vlplat.client.client import Client
 from vlplat.protocol import settings
@@ -55,7 +55,5 @@ def start(client: Client) -> None:
             return
         if ended or time.monotonic() > deadline:
             process.kill()
-            raise VlplatError(
-                f"The server did not start. Its log ends:\n{system.read_tail(log, 10).rstrip()}"
-            )
+            raise VlplatError(f"The server did not start. Its log ends:\n{logs.read_tail(log, 10).rstrip()}")
         time.sleep(0.1)

@@ -1,4 +1,4 @@
-"""`vlplat list`, `terminate`, `logs` and `shutdown`."""
+"""`vlplat list`, `terminate`, `scale`, `events`, `logs` and `shutdown`."""
 
 import time
 
@@ -7,6 +7,7 @@ from vlplat.cli import local_server
 from vlplat.cli.terminal import print_json, print_table, printable, say
 from vlplat.client.client import Client
 from vlplat.client.wire import model_path
+from vlplat.logs import read_tail
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import ModelInfo, check_name
@@ -20,14 +21,28 @@ def list_models(as_json: bool) -> None:
     if as_json:
         print_json([model.model_dump() for model in models])
     elif models:
-        print_table(("NAME", "STATUS", "BACKEND", "DEVICE", "DTYPE", "CONTEXT", "SOURCE"), map(_row, models))
+        print_table(
+            ("NAME", "STATUS", "REPLICAS", "BACKEND", "DEVICE", "DTYPE", "CONTEXT", "SOURCE"),
+            map(_row, models),
+        )
+        for model in (model for model in models if model.error):
+            say(f"{model.id}: {model.error}")
     else:
         say("No model is running. `vlplat launch --model REF` starts one; `vlplat models` lists some.")
 
 
 def _row(model: ModelInfo) -> list[str]:
     devices = ",".join(sorted(set(model.device_map.values())))
-    cells = (model.id, model.status, model.backend, devices, model.dtype, model.context_length, model.source)
+    cells = (
+        model.id,
+        model.status,
+        f"{model.ready_replicas}/{model.replicas}",
+        model.backend,
+        devices,
+        model.dtype,
+        model.context_length,
+        model.source,
+    )
     return [str(cell or "-") for cell in cells]
 
 
@@ -48,19 +63,43 @@ def logs(name: str | None, lines: int) -> None:
                 raise VlplatError(
                     f"There is no log at {path}. Name a model that was launched on this machine."
                 )
-            text = system.read_tail(path, lines)
+            text = read_tail(path, lines)
     print(printable(text), end="")
 
 
-def shutdown() -> None:
+def scale(name: str, replicas: int) -> None:
+    with Client() as client:
+        model = ModelInfo.model_validate(
+            client._call("PATCH", model_path(name), {"replicas": replicas}).json()
+        )
+    say(f"{name} has {model.ready_replicas} replica{'s' * (model.ready_replicas != 1)}.")
+
+
+def events(name: str, as_json: bool) -> None:
+    with Client() as client:
+        found = client._call("GET", model_path(name, "/events")).json()
+    if as_json:
+        print_json(found)
+        return
+    for event in found:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["event_ts"]))
+        where = f" [{event['replica_id'][:6]} on {event['worker']}]" if event["replica_id"] else ""
+        print(printable(f"{when} {event['event_type']}{where} {event['event_content']}"))
+
+
+def shutdown(keep: bool) -> None:
     with Client() as client:
         if not local_server.is_running(client):
             say(f"No server is running at {client.endpoint}.")
             return
-        client._call("DELETE", "/v1/clusters")
+        pid = client._call("DELETE", "/v1/clusters", params={"keep": keep}).json().get("pid")
         deadline = time.monotonic() + _STOP_SECONDS
         while local_server.is_running(client):
             if time.monotonic() > deadline:
                 raise VlplatError(f"The server at {client.endpoint} still answers. See `vlplat logs`.")
             time.sleep(0.1)
+        # Its replicas may still be draining, and until it has gone no other can have its home.
+        server = system.vlplat_process(pid) if pid and local_server.is_local(client) else []
+        if not system.wait_for_ends(server, settings.drain_timeout() + _STOP_SECONDS):
+            raise VlplatError(f"The server, process {pid}, has not ended. See `vlplat logs`.")
     say("The server has stopped.")

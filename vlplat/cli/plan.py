@@ -38,7 +38,7 @@ def plan(ref: str, options: dict[str, Any], assume: str | None, as_json: bool) -
             made = Plan.model_validate(client._call("POST", "/v1/plan", body).json())
         else:
             source = load_registry().resolve(body["model_name"]).location
-            checked = validate({name: body[name] for name in options}, LaunchOptions)
+            checked = validate({name: body[name] for name in options if name != "replicas"}, LaunchOptions)
             assumed = [] if assume is None else parse_assumed(assume)
             made = asyncio.run(Planner(Ledger()).plan(source, checked, assumed))
     if as_json:

@@ -1,6 +1,14 @@
-"""xoscar, imported without torch."""
+"""xoscar, imported without torch: one thin actor around a plain object, and calls to it that can time out."""
 
+import asyncio
+import logging
+import os
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from vlplat.protocol.errors import VlplatError, as_error
 
 # xoscar imports torch wherever it is installed, for a tensor serializer that we never use.
 _mask_torch = "torch" not in sys.modules
@@ -10,11 +18,122 @@ try:
     import xoscar as xo
     import xoscar.backends.indigen.pool
     import xoscar.serialization
+    from xoscar.backends.router import Router
 finally:
     if _mask_torch:
         del sys.modules["torch"]
 
-# What a call raises when its peer's process has gone.
-PEER_GONE: tuple[type[Exception], ...] = (xo.ServerClosed, xo.ActorNotExist, ConnectionError)
+logger = logging.getLogger(__name__)
 
-__all__ = ["PEER_GONE", "xo"]
+_CONNECT_SECONDS = 3.0
+
+
+class PeerGoneError(Exception):
+    """The call got no answer. Unless it is `PeerAbsentError`, it may have been carried out."""
+
+
+class PeerAbsentError(PeerGoneError):
+    """Nothing listens there, so the call was never delivered."""
+
+
+class _Host(xo.StatelessActor):  # type: ignore[misc]
+    """It returns errors as values, because xoscar rewrites raised ones."""
+
+    def __init__(self, served: list[object]) -> None:
+        super().__init__()
+        [self._served] = served
+
+    async def call(self, method: str, arguments: tuple[object, ...]) -> tuple[object, VlplatError | None]:
+        try:
+            return await getattr(self._served, method)(*arguments), None
+        except Exception as error:
+            if not isinstance(error, VlplatError):
+                logger.exception("%s failed", method)
+            return None, as_error(error, f"The call to {method}")
+
+
+class Pool:
+    """A port on which this process serves objects. Each replica has its own.
+
+    xoscar's sub-pools are not used: starting or ending one waits for all its siblings, frozen ones too, and
+    their settings share a block of 10 KB that fills as a worker ages.
+    """
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+        self.port = int(pool.external_address.rpartition(":")[2])
+
+    async def serve(self, uid: str, served: object) -> None:
+        await xo.create_actor(_Host, [served], address=self._pool.external_address, uid=uid)
+
+
+def sign_with(token: str) -> None:
+    """Actor traffic is pickle, so it is always signed. Replicas inherit the key."""
+    os.environ["XOSCAR_AUTH_KEY"] = token
+    if Router.get_instance() is None:  # without one, each call opens a connection that is never closed
+        Router.set_instance(Router([], None))
+
+
+@asynccontextmanager
+async def actor_pool(host: str, port: int = 0) -> AsyncIterator[Pool]:
+    assert os.environ.get("XOSCAR_AUTH_KEY")
+    try:
+        pool = await xo.create_actor_pool(
+            f"{host}:{port}", n_process=0, auto_recover=False, enable_internal_addresses=[False]
+        )
+    except OSError as error:
+        raise VlplatError(f"Cannot listen on {host} ({error}). Give an address of this machine.") from error
+    async with pool:
+        yield Pool(pool)
+
+
+class Peer:
+    """An object that a pool serves."""
+
+    def __init__(self, address: str, uid: str) -> None:
+        self.address, self._actor = address, xo.create_actor_ref(address, uid)
+        self._reached = False
+        connections = Router.get_instance()._cache  # it keeps those to dead peers for ever
+        for key in [key for key, connection in connections.items() if connection.closed]:
+            del connections[key]
+
+    async def call(self, method: str, *arguments: object, seconds: float | None = 10.0) -> Any:
+        """Cancelling it leaves the call running: xoscar would wait for even a frozen peer to confirm."""
+        if not self._reached:
+            await self._reach()
+        task = asyncio.ensure_future(self._actor.call(method, arguments))
+        _calls.add(task)
+        task.add_done_callback(_forget)
+        await asyncio.wait([task], timeout=seconds)
+        try:
+            if not task.done():
+                raise PeerGoneError(f"no answer from {self.address} in {seconds:g} s")
+            result, error = task.result()
+        except (ConnectionRefusedError, xo.ActorNotExist) as failure:
+            self._reached = False
+            raise PeerAbsentError(f"nothing listens at {self.address}") from failure
+        except (xo.ServerClosed, OSError) as failure:
+            self._reached = False
+            raise PeerGoneError(f"the connection to {self.address} was lost") from failure
+        if error:
+            raise error
+        return result
+
+    async def _reach(self) -> None:
+        """While xoscar connects to a host that is down, it holds up every other call of this process."""
+        host, _, port = self.address.rpartition(":")
+        try:
+            _, writer = await asyncio.wait_for(asyncio.open_connection(host, int(port)), _CONNECT_SECONDS)
+        except OSError as failure:
+            raise PeerAbsentError(f"{self.address} cannot be reached ({failure!r})") from failure
+        writer.close()
+        self._reached = True
+
+
+_calls: set[asyncio.Future[Any]] = set()
+
+
+def _forget(task: asyncio.Future[Any]) -> None:
+    _calls.discard(task)
+    if not task.cancelled():
+        task.exception()  # its caller has been told, or has stopped waiting

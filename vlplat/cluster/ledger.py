@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from vlplat import system
 from vlplat.cluster.devices import Survey, survey_devices
+from vlplat.cluster.waiting import Signal
 from vlplat.placement.footprint import Footprint
 from vlplat.placement.planner import make_plan
 from vlplat.protocol.errors import VlplatError, launch_error
@@ -20,7 +21,8 @@ class _Reservation:
     model: str
     pid: int
     plan: Plan
-    settled: asyncio.Event = field(default_factory=asyncio.Event)  # it has loaded, or has gone
+    loaded: bool = False
+    leaving: bool = False
 
     def untaken(self, device: str) -> int:
         """What it was promised there, and the device still reports as free."""
@@ -34,18 +36,18 @@ class _Reservation:
         """A card cannot always say who holds what. Weights and a KV pool are taken as a model loads."""
         [use] = (use for use in self.plan.devices if use.name == card)
         pool = use.kv_cache_bytes if self.plan.backend == "native" else 0
-        return use.used_bytes - (use.weights_bytes + pool if self.settled.is_set() else 0)
+        return use.used_bytes - (use.weights_bytes + pool if self.loaded else 0)
 
 
 class Ledger:
     def __init__(self, survey: Callable[[], Survey] = survey_devices) -> None:
         self._survey = survey
         self._reservations: dict[str, _Reservation] = {}
-        self._deciding = asyncio.Lock()
+        self._deciding, self._changed = asyncio.Lock(), Signal()
 
     @property
     def is_loading(self) -> bool:
-        return any(not held.settled.is_set() for held in self._reservations.values())
+        return any(not held.loaded or held.leaving for held in self._reservations.values())
 
     async def survey(self) -> Survey:
         """The devices, with the reservations taken off."""
@@ -91,24 +93,32 @@ class Ledger:
     async def reserve(self, replica_id: str, pid: int, model: Footprint, launch: Launch) -> Plan:
         while True:
             async with self._deciding:
-                loading = [held for held in self._reservations.values() if not held.settled.is_set()]
-                plan = await self.plan(model, launch.options, system.resident_bytes(pid))
+                unsettled = [held for held in self._reservations.values() if not held.loaded or held.leaving]
                 # What a model has loaded onto a card so far counts twice, so the figures wait for it.
-                cards = {use.name for held in loading for use in held.plan.devices} - {HOST}
+                cards = {use.name for held in unsettled if not held.loaded for use in held.plan.devices} - {
+                    HOST
+                }
+                plan = await self.plan(model, launch.options, system.resident_bytes(pid))
                 if plan.fits and cards.isdisjoint(plan.device_map.values()):
                     self._reservations[replica_id] = _Reservation(launch.name, pid, plan)
                     return plan
-                if not loading:
+                if not unsettled:
                     raise launch_error(plan.refusal or "")
-            await loading[0].settled.wait()
+            await self._changed.wait(1.0)
 
     def settle(self, replica_id: str) -> None:
-        self._reservations[replica_id].settled.set()
+        self._reservations[replica_id].loaded = True
+        self._changed.fire()
+
+    def expect_release(self, replica_id: str) -> None:
+        """A launch that needs its memory then waits, and is not refused."""
+        if held := self._reservations.get(replica_id):
+            held.leaving = True
 
     def release(self, replica_id: str) -> None:
         """Once its process has gone."""
-        if held := self._reservations.pop(replica_id, None):
-            held.settled.set()
+        self._reservations.pop(replica_id, None)
+        self._changed.fire()
 
 
 def _less(device: Device, untaken: int, reservations: list[_Reservation]) -> Device:

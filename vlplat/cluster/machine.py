@@ -1,13 +1,27 @@
 """What the replicas of one worker share."""
 
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from vlplat.cluster.ledger import Ledger
 from vlplat.cluster.planning import Planner
+from vlplat.protocol import settings
 
 
+@dataclass
 class Machine:
-    def __init__(self, pool: Any, allow_remote_code: bool) -> None:
-        self.pool, self.allow_remote_code = pool, allow_remote_code
+    host: str  # that replicas listen on
+    advertised: str  # that gateways reach them at
+    scratch: Path
+    allow_remote_code: bool
+    stall_seconds: float = field(default_factory=settings.stall_timeout)
+    drain_seconds: float = field(default_factory=settings.drain_timeout)
+
+    def __post_init__(self) -> None:
         self.ledger = Ledger()
         self.planner = Planner(self.ledger)
+
+    @property
+    def own_host(self) -> str:
+        """That the worker itself reaches them at."""
+        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)

@@ -10,6 +10,7 @@ from vlplat.protocol.chat import Delta, Events, Failed
 from vlplat.protocol.errors import VlplatError
 
 LEASE_SECONDS = 60.0
+_PULLING_SECONDS = 3.0
 _FORGET_SECONDS = 86_400.0  # until then, a reader that was only paused can learn what became of its requests
 
 
@@ -34,6 +35,18 @@ class Outbox:
     def is_open(self, request_id: str) -> bool:
         return request_id in self._reader_of
 
+    @property
+    def open_count(self) -> int:
+        return len(self._reader_of)
+
+    @property
+    def is_empty(self) -> bool:
+        """Of requests, and of events that a reader is about to take."""
+        recent = self._clock() - _PULLING_SECONDS
+        return not self._reader_of and not any(
+            r.events and r.last_seen > recent for r in self._readers.values()
+        )
+
     def close(self, request_id: str) -> None:
         self._reader_of.pop(request_id, None)
 
@@ -51,6 +64,7 @@ class Outbox:
             async with asyncio.timeout(patience):
                 await reader.arrived.wait()
         reader.arrived.clear()
+        reader.last_seen = self._clock()
         events, reader.events = reader.events, []
         return events
 
@@ -60,7 +74,11 @@ class Outbox:
         orphans = [id_ for id_, reader in self._reader_of.items() if now - reader.last_seen > LEASE_SECONDS]
         message = f"The answer went unread for {LEASE_SECONDS:g} s and was dropped. Send the request again."
         self.put([(id_, Failed(VlplatError(message, 503, "replica_lost"))) for id_ in orphans])
-        self._readers = {id_: r for id_, r in self._readers.items() if now - r.last_seen < _FORGET_SECONDS}
+        self._readers = {
+            id_: r
+            for id_, r in self._readers.items()
+            if now - r.last_seen < (_FORGET_SECONDS if r.events else LEASE_SECONDS)
+        }
         return orphans
 
     def _reader(self, reader_id: str) -> _Reader:

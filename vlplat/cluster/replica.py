@@ -1,107 +1,160 @@
-"""The actor in a model's own process. It returns errors as values, because xoscar rewrites raised ones."""
-
-from __future__ import annotations
+"""A model's own process: what its worker and the gateways call on it."""
 
 import asyncio
 import faulthandler
 import gc
 import logging
-from collections.abc import Callable
+import os
+import sys
+import time
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
-from vlplat import system
-from vlplat.cluster.actors import xo
+from vlplat import logs, system
+from vlplat.backends import pulse
+from vlplat.backends.loading import Examined, LoadedModel, examine
+from vlplat.cluster.actors import actor_pool
+from vlplat.cluster.gate import Gate
 from vlplat.cluster.outbox import LEASE_SECONDS, Outbox
 from vlplat.placement.footprint import Footprint
-from vlplat.protocol import settings
-from vlplat.protocol.chat import ChatRequest, Events
-from vlplat.protocol.errors import VlplatError, as_error, remote_code_forbidden
+from vlplat.protocol.chat import ChatRequest, Delta, Events, Finished
+from vlplat.protocol.cluster import Vitals
+from vlplat.protocol.errors import VlplatError, as_error, overloaded, remote_code_forbidden
 from vlplat.protocol.models import Launch, Loaded
 from vlplat.protocol.placement import Plan
 
-if TYPE_CHECKING:
-    from vlplat.backends.runtime import Runtime
+logger = logging.getLogger("vlplat.cluster.replica")
 
-logger = logging.getLogger(__name__)
-
+LISTENING, ANSWERED = "listening", "answered"  # notices to the worker
+DRAINING = "draining"  # the code of a refusal that sends a request to another replica
 PULL_SECONDS = 2.0
 
 Result = TypeVar("Result")
 
 
-class ReplicaActor(xo.StatelessActor):  # type: ignore[misc]
-    _runtime: Runtime
+class Replica:
+    _launch: Launch
+    _examined: Examined
 
-    def __init__(self, launch: Launch) -> None:
-        super().__init__()
-        self._launch = launch
-        self._outbox = Outbox()
-        system.redirect_output(settings.model_log(launch.name))
-        system.start_logging()
-        system.exit_when_a_thread_dies()
-        faulthandler.enable()  # a crash in native code leaves the Python stacks in the log
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        self._notify = notify
+        self._model: LoadedModel | None = None
+        self._outbox, self._gate = Outbox(), Gate()
+        self._admitting: dict[str, asyncio.Task[None]] = {}
+        self._generating: set[str] = set()
+        self._draining = self._answered = False
+        self._used_at = time.monotonic()
 
-    async def examine(self, folder: Path, allow_remote_code: bool) -> Footprint | VlplatError:
-        def examine() -> Footprint:
-            from vlplat.backends.examination import Examination
+    # For the worker.
 
-            self._examined = Examination(folder, self._launch.options)
-            if self._examined.backend.runs_bundled_code and not allow_remote_code:
+    async def examine(self, launch: Launch, folder: Path, allow_remote_code: bool) -> Footprint:
+        def measure() -> Footprint:
+            self._examined = examine(folder, launch.options)
+            if self._examined.runs_bundled_code and not allow_remote_code:
                 raise remote_code_forbidden()
             return self._examined.footprint
 
-        logger.info("Loading %s from %s", self._launch.name, folder)
-        return await _in_own_thread(examine, "Reading the model")
+        self._launch = launch
+        logger.info("Loading %s from %s", launch.name, folder)
+        return await _in_own_thread(measure, "Reading the model")
 
-    async def load(self, plan: Plan) -> VlplatError | None:
+    async def load(self, plan: Plan) -> None:
         loop = asyncio.get_running_loop()
 
         def emit(events: Events) -> None:
-            loop.call_soon_threadsafe(self._outbox.put, events)
+            loop.call_soon_threadsafe(self._deliver, events)
 
-        def load() -> None:
-            from vlplat.backends.runtime import Runtime
+        self._loading = await _in_own_thread(
+            lambda: self._examined.load(self._launch.name, plan, emit), "Loading the model"
+        )
 
-            self._runtime = Runtime(self._launch.name, self._examined, plan, emit)
-
-        return await _in_own_thread(load, "Loading the model")
-
-    async def warm_up(self) -> Loaded | VlplatError:
+    async def warm_up(self) -> Loaded:
         try:
-            await self._runtime.warm_up()
-        except Exception as error:  # noqa: BLE001 (returned)
-            return _logged(error, "Warming up")
+            await self._loading.warm_up()
+        except Exception as error:
+            raise _logged(error, "Warming up") from error
         gc.collect()
         gc.freeze()  # or every full collection walks all of torch and transformers, and stalls the streams
+        self._model, self._used_at = self._loading, time.monotonic()
         self._reaper = asyncio.create_task(self._abort_orphans())
-        logger.info("Ready: %s", self._runtime.loaded)
-        return self._runtime.loaded
+        logger.info("Ready: %s", self._model.loaded)
+        return self._model.loaded
 
-    async def submit(self, reader_id: str, request: ChatRequest) -> VlplatError | None:
-        self._outbox.open(reader_id, request.id)
-        try:
-            job = await self._runtime.prepare(request)
-        except asyncio.CancelledError:
-            self._outbox.close(request.id)
-            raise
-        except Exception as error:  # noqa: BLE001 (returned)
-            self._outbox.close(request.id)
-            return _logged(error, f"Preparing {request.id}")
-        if self._outbox.is_open(request.id):  # or it was aborted meanwhile
-            self._runtime.backend.submit(job)
-        return None
+    async def vitals(self) -> Vitals:
+        stats = self._model.stats() if self._model else {}
+        idle = 0 if self._outbox.open_count else time.monotonic() - self._used_at
+        busy = bool(self._generating or stats.get("requests"))
+        own = {"progress": pulse.count(), "busy": int(busy), "open": self._outbox.open_count}
+        return stats | own | {"idle_ms": int(idle * 1000)}
 
-    async def pull(self, reader_id: str) -> Events:
-        return await self._outbox.pull(reader_id, PULL_SECONDS)
+    async def drain(self) -> None:
+        self._draining = True
+        while not self._outbox.is_empty:
+            await asyncio.sleep(0.05)
+        if time.monotonic() - self._used_at < 1:  # the last reply may still be on its way out
+            await asyncio.sleep(0.3)
+
+    # For gateways. Each request ends in an event or in `abort`.
+
+    async def isolate(self, reader_id: str, request_id: str) -> None:
+        """Returns once the request would run alone. It then holds the replica until it ends."""
+        await self._admit(reader_id, request_id, self._gate.clear_for(request_id), is_new=False)
+
+    async def submit(self, reader_id: str, request: ChatRequest, is_new: bool) -> None:
+        async def start() -> None:
+            assert self._model
+            await self._gate.enter(request.id)
+            job = await self._model.prepare(request)
+            self._generating.add(request.id)
+            self._model.submit(job)
+
+        await self._admit(reader_id, request.id, start(), is_new)
+
+    async def pull(self, reader_id: str) -> tuple[Events, int]:
+        """With how many requests it has, from all gateways."""
+        return await self._outbox.pull(reader_id, PULL_SECONDS), self._outbox.open_count
 
     async def abort(self, request_id: str) -> None:
-        self._outbox.close(request_id)
-        self._runtime.backend.abort(request_id)
+        if task := self._admitting.get(request_id):  # stops the preparation of images that nobody waits for
+            task.cancel()
+        if self._model and request_id in self._generating:
+            self._model.abort(request_id)
+        self._close(request_id)
 
-    async def stats(self) -> dict[str, int]:
-        return self._runtime.backend.stats()
+    async def _admit(
+        self, reader_id: str, request_id: str, work: Coroutine[Any, Any, None], is_new: bool
+    ) -> None:
+        limit = self._launch.options.max_queue
+        is_full = is_new and self._outbox.open_count >= limit
+        if is_full or (self._draining and not self._outbox.is_open(request_id)):
+            work.close()
+            raise overloaded(self._launch.name) if is_full else VlplatError("It is draining.", 503, DRAINING)
+        self._outbox.open(reader_id, request_id)
+        task = self._admitting[request_id] = asyncio.create_task(work)
+        await asyncio.wait([task])
+        del self._admitting[request_id]
+        if task.cancelled():
+            raise VlplatError("It was aborted.", 503, DRAINING)
+        if isinstance(error := task.exception(), Exception):
+            self._close(request_id)
+            raise _logged(error, f"Preparing {request_id}")
+
+    def _deliver(self, events: Events) -> None:
+        if not self._answered and any(isinstance(event, Finished) for _, event in events):
+            self._answered = True
+            self._notify(ANSWERED)
+        self._outbox.put(events)
+        for request_id, event in events:
+            if not isinstance(event, Delta):
+                self._close(request_id)
+
+    def _close(self, request_id: str) -> None:
+        self._outbox.close(request_id)
+        self._generating.discard(request_id)
+        self._gate.leave(request_id)
+        self._used_at = time.monotonic()
 
     async def _abort_orphans(self) -> None:
         while True:
@@ -111,12 +164,12 @@ class ReplicaActor(xo.StatelessActor):  # type: ignore[misc]
                 await self.abort(request_id)
 
 
-async def _in_own_thread(work: Callable[[], Result], doing: str) -> Result | VlplatError:
+async def _in_own_thread(work: Callable[[], Result], doing: str) -> Result:
     thread = ThreadPoolExecutor(1, "load")  # so that its OpenMP team ends with it
     try:
         return await asyncio.get_running_loop().run_in_executor(thread, work)
-    except Exception as error:  # noqa: BLE001 (returned)
-        return _logged(error, doing)
+    except Exception as error:
+        raise _logged(error, doing) from error
     finally:
         thread.shutdown(wait=False)
 
@@ -127,3 +180,21 @@ def _logged(error: Exception, doing: str) -> VlplatError:
     else:
         logger.error("%s failed", doing, exc_info=error)
     return as_error(error, doing)
+
+
+async def _main(host: str, replica_id: str) -> None:
+    notices = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # what libraries print belongs in the log
+    system.end_group_with_input()
+    logs.start_logging()
+    system.exit_when_a_thread_dies()
+    faulthandler.enable()  # a crash in native code leaves the Python stacks in the log
+    system.dump_stacks_on_request()
+    async with actor_pool(host) as pool:
+        await pool.serve(replica_id, Replica(lambda line: print(line, file=notices)))
+        print(LISTENING, pool.port, file=notices)
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(_main(*sys.argv[1:]))

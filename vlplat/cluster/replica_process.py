@@ -1,114 +1,127 @@
-"""One replica's life on a worker: download, start its process, load, warm up, watch, clean up."""
+"""One replica's life on a worker: download, start, plan, load, warm up, watch, drain, clean up."""
 
 import asyncio
 import logging
-import tempfile
+import os
+import shutil
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from pathlib import Path
 
-from vlplat import system
-from vlplat.cluster.actors import PEER_GONE, xo
+from vlplat import logs, system
+from vlplat.cluster import replica as replica_module
+from vlplat.cluster.actors import Peer, PeerGoneError
 from vlplat.cluster.devices import cuda_variables
 from vlplat.cluster.machine import Machine
-from vlplat.cluster.replica import ReplicaActor
-from vlplat.models.checkpoint import Checkpoint
+from vlplat.cluster.waiting import AwakeClock
+from vlplat.cluster.watchdog import Watchdog
+from vlplat.cluster.watched_process import WatchedProcess
 from vlplat.models.download import needs_download, obtain
 from vlplat.protocol import settings
+from vlplat.protocol.cluster import Vitals
 from vlplat.protocol.errors import VlplatError, as_error, launch_error, remote_code_forbidden
-from vlplat.protocol.models import REMOTE_CODE, Launch, Progress, ReplicaInfo, Stage, Status
+from vlplat.protocol.models import REMOTE_CODE, Exit, ExitCause, Launch, Progress, ReplicaInfo, Stage, Status
+from vlplat.protocol.placement import HOST
+from vlplat.protocol.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
 _ENVIRONMENT = {
-    "PYTHONSAFEPATH": "1",  # nothing is imported from the folder that the server was started in
     "PYTHONUNBUFFERED": "1",
     "HF_HUB_OFFLINE": "1",  # every file is on disk by now
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+_LOOK_SECONDS = 1.0
 _DOWNLOAD_SHARE = 0.8
 _STAGES: dict[Stage, tuple[Status, float]] = {
     "loading": ("LOADING", _DOWNLOAD_SHARE),
     "warming up": ("LOADING", 0.95),
     "ready": ("READY", 1.0),
-    "failed": ("ERROR", 0.0),
 }
+
+Ending = tuple[ExitCause, str]
 
 
 class ReplicaProcess:
-    """It reports ERROR, and `stop` returns, only once the process has gone."""
+    """Its `info` has an `exit` only once the process has gone, and its memory is free."""
 
     def __init__(
         self, machine: Machine, replica_id: str, launch: Launch, on_change: Callable[[], None]
     ) -> None:
-        self.info = ReplicaInfo(replica_id=replica_id, model_uid=launch.name)
-        self._machine, self._pool, self._launch, self._on_change = machine, machine.pool, launch, on_change
-        self._sub_pool: asyncio.Task[str] | None = None
-        self._stopping = asyncio.Event()
+        self.info = ReplicaInfo(replica_id=replica_id, model_uid=launch.name, launch_id=launch.id)
+        self.vitals: Vitals = {}
+        self._machine, self._launch, self._on_change = machine, launch, on_change
+        self._scratch = machine.scratch / replica_id  # it is ended by force, so its files are ours to remove
+        self._spawning: asyncio.Task[WatchedProcess] | None = None
+        self._peer: Peer | None = None
+        self._listening = asyncio.Event()
+        self._retiring: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._life = asyncio.create_task(self._live())
 
-    async def stop(self) -> None:
-        self._stopping.set()
+    def stop(self, cause: ExitCause = "stopped", message: str = "The replica was stopped.") -> None:
+        """It finishes the requests that it has, within the drain timeout."""
+        if not self._retiring.done() and not self.info.exit:
+            self._retiring.set_result((cause, message))
+            self._machine.ledger.expect_release(self.info.replica_id)
+            self._update(status="TERMINATING")
+
+    async def ended(self) -> None:
         await asyncio.shield(self._life)
 
     async def _live(self) -> None:
-        cleanup = ExitStack()
-        run, stopping = asyncio.create_task(self._run(cleanup)), asyncio.create_task(self._stopping.wait())
-        await asyncio.wait([run, stopping], return_when=asyncio.FIRST_COMPLETED)
-        failure = run.exception() if run.done() else None
-        run.cancel()
-        stopping.cancel()
-        await self._end_process()  # before waiting for `run`: a call to a frozen process cannot be cancelled
-        await asyncio.gather(run, return_exceptions=True)
-        self._machine.ledger.release(self.info.replica_id)
-        await asyncio.to_thread(cleanup.close)
-        if failure is not None:
-            message = as_error(failure, "The launch").message
-            unexpected = None if isinstance(failure, VlplatError) else failure
-            logger.error("%s failed: %s", self._launch.name, message, exc_info=unexpected)
-            try:
-                self._note(f"Failed: {message}")
-            finally:
-                self._enter("failed", message)
+        tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._drain())]
+        [first, *_], _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        failure = first.exception()
+        cause: ExitCause
+        cause, message = ("refused", self._describe(failure)) if failure else first.result()
+        ending = Exit(cause=cause, message=message)
+        try:
+            with suppress(OSError):  # `_run` has reported that it could not start
+                if self._spawning:
+                    ending = await (await self._spawning).end(cause, message)
+            await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
+        finally:
+            self._machine.ledger.release(self.info.replica_id)
+            if ending.cause != "stopped":
+                logger.error(
+                    "Replica %s of %s failed: %s", self.info.replica_id, self._launch.name, ending.message
+                )
+            self._note(ending.message if ending.cause == "stopped" else f"Failed: {ending.message}")
+            self.info = self.info.model_copy(update={"status": "ERROR", "exit": ending})
+            self._on_change()
 
-    async def _run(self, cleanup: ExitStack) -> None:
+    async def _run(self) -> Ending:
         self._note(f"Launching {self._launch.source}")
-        checkpoint = await self._obtain()
+        folder = await self._obtain()
         self._enter("loading")
-        # A replica is ended by force, so its temporary files are ours to remove.
-        scratch = cleanup.enter_context(
-            tempfile.TemporaryDirectory(prefix="vlplat-", ignore_cleanup_errors=True)
-        )
-        ledger = self._machine.ledger
-        environment = _ENVIRONMENT | {"TMPDIR": scratch} | cuda_variables((await ledger.survey()).devices)
+        self._scratch.mkdir(parents=True)
+        devices = (await self._machine.ledger.survey()).devices
+        environment = os.environ | _ENVIRONMENT | {"TMPDIR": str(self._scratch)} | cuda_variables(devices)
+        command = system.python_module(replica_module.__name__, self._machine.host, self.info.replica_id)
         # Shielded, because a cancelled start can leave a process that nobody knows of.
-        self._sub_pool = asyncio.create_task(self._pool.append_sub_pool(env=environment))
-        address = await asyncio.shield(self._sub_pool)
-        process = self._pool.sub_processes[address]
-        self._update(address=address, pid=process.pid)
-        with suppress(*PEER_GONE):  # its exit status, below, says more
-            actor = await xo.create_actor(
-                ReplicaActor, self._launch, address=address, uid=self.info.replica_id
-            )
-            footprint = await actor.examine(checkpoint.folder, self._machine.allow_remote_code)
-            if isinstance(footprint, VlplatError):
-                raise footprint
-            plan = await ledger.reserve(self.info.replica_id, process.pid, footprint, self._launch)
-            self._update(plan=plan)
-            if error := await actor.load(plan):
-                raise error
-            self._enter("warming up")
-            if isinstance(loaded := await actor.warm_up(), VlplatError):
-                raise loaded
-            ledger.settle(self.info.replica_id)
-            self._update(loaded=loaded)
-            self._enter("ready")
-            logger.info("%s is ready, in process %d", self._launch.name, process.pid)
-        how = system.describe_exit(await process.wait())
-        raise launch_error(f"The model's process {how}. `vlplat logs` shows its last words.")
+        self._spawning = asyncio.create_task(
+            WatchedProcess(self._on_notice, self._log).start(command, environment)
+        )
+        process = await asyncio.shield(self._spawning)
+        self._update(pid=process.pid)
+        loading = asyncio.create_task(self._load(folder, process))
+        tasks = [asyncio.create_task(self._watch(process)), asyncio.create_task(process.exited.wait())]
+        try:
+            await asyncio.wait([loading, *tasks], return_when=asyncio.FIRST_COMPLETED)
+            if loading.done():
+                loading.result()
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return tasks[0].result() if tasks[0].done() else ("crash", "")  # type: ignore[return-value]
+        finally:
+            for task in (loading, *tasks):
+                task.cancel()
 
-    async def _obtain(self) -> Checkpoint:
+    async def _obtain(self) -> Path:
         """What can be refused from the config alone is refused before a long download."""
         source, options = self._launch.source, self._launch.options
         if options.backend == REMOTE_CODE and not self._machine.allow_remote_code:
@@ -119,22 +132,87 @@ class ReplicaProcess:
             refusal = (await self._machine.planner.plan(source, options)).refusal
             if refusal and not was_loading and not self._machine.ledger.is_loading:
                 raise launch_error(refusal)
-        return await obtain(source, self._on_download, options.trust_remote_code)
+        return (await obtain(source, self._on_download, options.trust_remote_code)).folder
 
-    async def _end_process(self) -> None:
-        if self._sub_pool is None:
-            return
-        await asyncio.wait([self._sub_pool])
-        if self._sub_pool.exception():  # `_run` reports it
-            return
-        address = self._sub_pool.result()
-        process = self._pool.sub_processes[address]
-        if process.returncode is None:
-            system.kill_descendants(process.pid)
+    async def _load(self, folder: Path, process: WatchedProcess) -> None:
+        await self._listening.wait()
+        assert self._peer
+        ledger, call = self._machine.ledger, self._peer.call
         try:
-            await self._pool.remove_sub_pool(address, force=True)
-        except PEER_GONE:  # the process has been killed by then; a sibling could not be told
-            logger.warning("Another replica was gone when %s was removed", self._launch.name)
+            footprint = await call(
+                "examine", self._launch, folder, self._machine.allow_remote_code, seconds=None
+            )
+            self._update(
+                plan=await ledger.reserve(self.info.replica_id, process.pid, footprint, self._launch)
+            )
+            await call("load", self.info.plan, seconds=None)
+            self._enter("warming up")
+            self._update(loaded=await call("warm_up", seconds=None))
+        except PeerGoneError:
+            await asyncio.wait_for(process.exited.wait(), 30)  # how it ended says more
+            return
+        ledger.settle(self.info.replica_id)
+        self._enter("ready")
+        logger.info(
+            "Replica %s of %s is ready, in process %d", self.info.replica_id, self._launch.name, process.pid
+        )
+
+    async def _watch(self, process: WatchedProcess) -> Ending:
+        stall_seconds, idle_seconds = self._machine.stall_seconds, self._launch.options.idle_timeout
+        watchdog = Watchdog(stall_seconds, AwakeClock())
+        while True:
+            process.note_alive()
+            await asyncio.sleep(_LOOK_SECONDS)
+            vitals: Vitals | None = None
+            with suppress(PeerGoneError):  # the watchdog is told
+                vitals = await self._peer.call("vitals", seconds=_LOOK_SECONDS) if self._peer else None
+            if not self.info.loaded or not self.info.plan:
+                stuck = watchdog.is_stuck_loading(vitals is not None, system.work_done(process.pid))
+            else:
+                stuck = watchdog.is_stuck(vitals)
+                resident = await asyncio.to_thread(system.resident_bytes, process.pid)
+                planned = sum(use.used_bytes for use in self.info.plan.devices if use.name in (HOST, "mps"))
+                self.vitals = (vitals or self.vitals) | {"resident_bytes": resident, "planned_bytes": planned}
+                if watchdog.has_outgrown(resident, planned):
+                    self.stop(
+                        "memory",
+                        f"It grew to {format_size(resident)}, past its plan of {format_size(planned)}.",
+                    )
+                if (
+                    vitals
+                    and idle_seconds
+                    and (idle := vitals["idle_ms"] >= 1000 * idle_seconds) != self.info.idle
+                ):
+                    self._update(idle=idle)
+            if stuck:
+                await process.dump_stacks()
+                return (
+                    "hang",
+                    f"The model's process made no progress for {stall_seconds:g} s, and was killed.",
+                )
+
+    async def _drain(self) -> Ending:
+        cause, message = await asyncio.shield(self._retiring)
+        if self._peer and self.info.loaded:
+            try:
+                await self._peer.call("drain", seconds=self._machine.drain_seconds)
+            except PeerGoneError as error:
+                message += f" Its requests had not all finished ({error})."
+        return cause, message
+
+    def _describe(self, failure: BaseException) -> str:
+        if not isinstance(failure, VlplatError):
+            logger.error("The launch of %s failed", self._launch.name, exc_info=failure)
+        return as_error(failure, "The launch").message
+
+    def _on_notice(self, line: str) -> None:
+        word, _, port = line.partition(" ")
+        if word == replica_module.LISTENING:
+            self._peer = Peer(f"{self._machine.own_host}:{port}", self.info.replica_id)
+            self._update(address=f"{self._machine.advertised}:{port}")
+            self._listening.set()
+        elif word == replica_module.ANSWERED:
+            self._update(answered=True)
 
     def _on_download(self, done: int, total: int) -> None:
         share = _DOWNLOAD_SHARE * done / max(total, 1)
@@ -142,17 +220,22 @@ class ReplicaProcess:
             progress=Progress(stage="downloading", progress=share, downloaded_bytes=done, total_bytes=total)
         )
 
-    def _enter(self, stage: Stage, error: str | None = None) -> None:
+    def _enter(self, stage: Stage) -> None:
         status, share = _STAGES[stage]
-        progress = self.info.progress.model_copy(update={"stage": stage, "progress": share, "error": error})
-        self._update(status=status, progress=progress)
+        progress = self.info.progress.model_copy(update={"stage": stage, "progress": share})
+        self._update(status="TERMINATING" if self._retiring.done() else status, progress=progress)
 
     def _update(self, **fields: object) -> None:
         self.info = self.info.model_copy(update=fields)
         self._on_change()
 
     def _note(self, line: str) -> None:
-        path = settings.model_log(self._launch.name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8", errors="backslashreplace") as log:
-            log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
+        self._log([f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}"])
+
+    def _log(self, lines: list[str]) -> None:
+        """A model's replicas share one log."""
+        text = "".join(f"[{self.info.replica_id[:6]}] {line}\n" for line in lines)
+        try:
+            logs.append_to_log(settings.model_log(self._launch.name), text)
+        except OSError as error:  # a full disk must not stop a model
+            logger.error("Cannot write the log of %s: %s", self._launch.name, error)

@@ -1,62 +1,105 @@
-"""The actor that holds what should run. Tokens never pass through it."""
+"""What gateways and workers call on the supervisor, and the loop that acts for the reconciler."""
 
 import asyncio
 import logging
+import time
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
-from vlplat.cluster.actors import xo
+from vlplat.cluster.actors import Peer, PeerGoneError
+from vlplat.cluster.joining import WORKER
 from vlplat.cluster.reconciler import Reconciler, Start, Stop
-from vlplat.cluster.worker import WorkerActor
+from vlplat.cluster.route_book import RouteBook
+from vlplat.cluster.store import Store
+from vlplat.cluster.waiting import AwakeClock, Signal
 from vlplat.models.registry import load_registry
-from vlplat.protocol.errors import VlplatError
+from vlplat.protocol import settings
+from vlplat.protocol.cluster import Heartbeat, ModelEvent, RouteUpdate, Vitals
+from vlplat.protocol.errors import VlplatError, launch_error
 from vlplat.protocol.models import Launch, LaunchOptions, ModelInfo, Progress, ReplicaInfo, check_name
 from vlplat.protocol.placement import Device, Plan
 
 logger = logging.getLogger(__name__)
 
+_TICK_SECONDS = 0.5
+_JOIN_SECONDS = 8.0  # that a launch waits for a first worker
+_MOST_ASKED = 8  # workers, for a plan or a log
 
-class SupervisorActor(xo.StatelessActor):  # type: ignore[misc]
-    UID = "supervisor"
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._reconciler = Reconciler()
+class Supervisor:
+    def __init__(self, store: Store) -> None:
+        self._store, self._book = store, RouteBook()
+        self._reconciler = Reconciler(store, AwakeClock(), settings.worker_timeout())
         self._acting: dict[Start | Stop, asyncio.Task[None]] = {}
+        self._peers: dict[str, Peer] = {}
+        self._stale, self._reconciled = asyncio.Event(), Signal()
+        self._book.update(self._reconciler)
         for problem in load_registry().broken:
             logger.warning(problem)
 
-    async def heartbeat(self, worker: str, replicas: list[ReplicaInfo]) -> None:
-        self._reconciler.observe(worker, replicas)
-        self._reconcile()
+    async def run(self) -> None:
+        while True:
+            started = time.monotonic()
+            try:
+                self._reconcile()
+            except Exception:
+                logger.exception("Reconciling failed, and is tried again")
+            await asyncio.sleep(
+                2 * (time.monotonic() - started)
+            )  # a burst of changes leaves time for heartbeats
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TICK_SECONDS):
+                    await self._stale.wait()
 
-    async def launch(self, ref: str, name: str | None, options: LaunchOptions) -> str:
+    async def heartbeat(self, beat: Heartbeat) -> bool:
+        if beat.replicas is not None:
+            self._stale.set()
+        return self._reconciler.observe(beat)
+
+    async def routes(self, incarnation: str, version: int, patience: float) -> RouteUpdate:
+        if patience:
+            await self._reconciled.until(
+                lambda: (self._book.incarnation, self._book.version) != (incarnation, version), patience
+            )
+        elif self._stale.is_set():
+            self._reconcile()
+        return self._book.since(incarnation, version)
+
+    async def launch(self, ref: str, name: str | None, options: LaunchOptions, replicas: int | None) -> str:
         source = load_registry().resolve(ref)
         launch = Launch(check_name(source.default_name if name is None else name), source.location, options)
-        self._reconciler.want(launch)
-        self._reconcile()
+        await self._require_worker()
+        self._reconciler.want(launch, replicas)
+        self._stale.set()
         return launch.name
 
+    async def scale(self, name: str, replicas: int) -> ModelInfo:
+        """Returns once exactly that many are running."""
+        model = self._reconciler.scale(name, replicas)
+        self._stale.set()
+
+        def has_settled() -> bool:
+            gone = model.terminating or self._reconciler.models.get(name) is not model
+            return (
+                bool(gone or model.progress().error)
+                or len(model.ready) == len(model.replicas) == model.wanted
+            )
+
+        await self._reconciled.until(has_settled)
+        if error := self._reconciler.progress(name).error:
+            raise launch_error(error)
+        return model.describe()
+
+    async def wake(self, name: str) -> None:
+        self._reconciler.wake(name)
+        self._stale.set()
+
     async def terminate(self, name: str) -> None:
-        model = self._reconciler.find(name)
-        model.terminating = True
-        try:
-            if model.worker:
-                await (await _worker_at(model.worker)).stop_replica(model.replica.replica_id)
-        finally:
-            self._reconciler.forget(model)
-
-    async def plan(self, ref: str, options: LaunchOptions, assumed: list[Device]) -> Plan:
-        if not self._reconciler.workers:
-            raise VlplatError("No worker has reported yet. Try again in a moment.", 503, "model_not_ready")
-        worker = await _worker_at(self._reconciler.workers[0])
-        plan: Plan | VlplatError = await worker.plan(load_registry().resolve(ref).location, options, assumed)
-        if isinstance(plan, VlplatError):
-            raise plan
-        return plan
-
-    async def devices(self) -> dict[str, list[Device]]:
-        """By worker."""
-        return {address: await (await _worker_at(address)).devices() for address in self._reconciler.workers}
+        """Returns once its replicas have drained and gone."""
+        model = self._reconciler.terminate(name)
+        self._stale.set()
+        await self._reconciled.until(lambda: self._reconciler.models.get(name) is not model)
 
     async def list_models(self) -> list[ModelInfo]:
         return [model.describe() for model in self._reconciler.models.values()]
@@ -67,35 +110,123 @@ class SupervisorActor(xo.StatelessActor):  # type: ignore[misc]
     async def progress(self, name: str) -> Progress:
         return self._reconciler.progress(name)
 
-    async def replicas(self, name: str) -> list[ReplicaInfo]:
-        model = self._reconciler.find(name)
-        return [model.replica.model_copy(update={"status": model.status})]
+    async def replicas(self, name: str) -> list[tuple[str, ReplicaInfo]]:
+        """Each beside its worker's name."""
+        return [
+            (r.worker, r.info if r.counts else r.info.model_copy(update={"status": "TERMINATING"}))
+            for r in self._reconciler.find(name).replicas.values()
+        ]
+
+    async def events(self, name: str) -> list[ModelEvent]:
+        """They outlive their model."""
+        if not (events := self._store.events(name)):
+            self._reconciler.find(name)
+        return events
+
+    async def workers(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": name,
+                "address": worker.address,
+                "models": sorted(m.launch.name for m in worker.replicas.values()),
+            }
+            for name, worker in self._reconciler.workers.items()
+        ]
+
+    async def vitals(self) -> tuple[int, dict[str, int], list[tuple[str, str, str, Vitals]]]:
+        """The number of workers; each model's restarts; and each replica's model, id, worker and vitals."""
+        workers = self._reconciler.workers
+        replicas = [
+            (model.launch.name, replica_id, name, worker.vitals.get(replica_id, {}))
+            for name, worker in workers.items()
+            for replica_id, model in worker.replicas.items()
+        ]
+        return (
+            len(workers),
+            {name: model.restarts for name, model in self._reconciler.models.items()},
+            replicas,
+        )
+
+    async def plan(self, ref: str, options: LaunchOptions, assumed: list[Device]) -> Plan:
+        """That of the roomiest worker on which it fits, or else of the roomiest."""
+        source, workers = load_registry().resolve(ref).location, self._reconciler.workers
+        await self._require_worker()
+        plans: list[Plan] = []
+        for name in sorted(workers, key=lambda name: -workers[name].free_bytes)[
+            : 1 if assumed else _MOST_ASKED
+        ]:
+            plans.append(await self._ask(name, "plan", source, options, assumed, seconds=600))
+            if plans[-1].fits:
+                return plans[-1]
+        return plans[0]
+
+    async def devices(self) -> dict[str, list[Device]]:
+        """By worker."""
+        return await self._ask_each(self._reconciler.workers, "devices")
 
     async def read_log(self, name: str, lines: int) -> str:
         """A log outlives its model, so that a failure can be read about."""
-        for address in self._reconciler.workers:
-            text: str | None = await (await _worker_at(address)).read_log(check_name(name), lines)
-            if text is not None:
-                return text
-        raise VlplatError(f"No model named {name!r} has been launched here.", 404, "model_not_found")
+        model = self._reconciler.models.get(check_name(name))
+        likely = [replica.worker for replica in model.replicas.values()] if model else []
+        likely += [event.worker for event in reversed(self._store.events(name)) if event.worker]
+        present = [
+            worker
+            for worker in dict.fromkeys([*likely, *self._reconciler.workers])
+            if worker in self._reconciler.workers
+        ]
+        logs = await self._ask_each(present[:_MOST_ASKED], "read_log", name, lines)
+        texts = {text: worker for worker, text in logs.items() if text is not None}  # some may share a home
+        if not texts:
+            raise VlplatError(f"No model named {name!r} has been launched here.", 404, "model_not_found")
+        return "".join(f"== {worker}\n" * (len(texts) > 1) + text for text, worker in texts.items())
 
     def _reconcile(self) -> None:
+        self._stale.clear()
         for action in self._reconciler.actions():
             if action not in self._acting:
                 self._acting[action] = asyncio.create_task(self._act(action))
+        for name in self._peers.keys() - self._reconciler.workers.keys():
+            del self._peers[name]
+        self._book.update(self._reconciler)
+        self._reconciled.fire()
 
     async def _act(self, action: Start | Stop) -> None:
         try:
-            worker = await _worker_at(action.worker)
             if isinstance(action, Start):
-                await worker.start_replica(action.replica_id, action.launch)
+                await self._ask(action.worker, "start_replica", action.replica_id, action.launch)
             else:
-                await worker.stop_replica(action.replica_id)
-        except Exception:
-            logger.exception("%s failed; the next heartbeat tries it again", action)
+                await self._ask(action.worker, "stop_replica", action.replica_id)
+        except VlplatError as error:
+            logger.warning(
+                "%s of %s failed, and is tried again: %s", type(action).__name__, action.replica_id, error
+            )
+            if isinstance(action, Start):
+                self._reconciler.start_failed(action, error.message)
         finally:
             del self._acting[action]
 
+    async def _require_worker(self) -> None:
+        if not await self._reconciled.until(lambda: self._reconciler.workers, _JOIN_SECONDS):
+            message = "No worker has joined. Start one with `vlplat worker --join URL --token T`."
+            raise VlplatError(message, 503, "no_worker")
 
-async def _worker_at(address: str) -> Any:
-    return await xo.actor_ref(address=address, uid=WorkerActor.UID)
+    async def _ask(self, name: str, method: str, *arguments: object, seconds: float = 5.0) -> Any:
+        try:
+            if (worker := self._reconciler.workers.get(name)) is None:
+                raise PeerGoneError("it has left")
+            if name not in self._peers or self._peers[name].address != worker.address:
+                self._peers[name] = Peer(worker.address, WORKER)
+            return await self._peers[name].call(method, *arguments, seconds=seconds)
+        except PeerGoneError as error:
+            message = (
+                f"The worker {name} cannot be reached: {error}. Check its --advertise, and any firewall."
+            )
+            raise VlplatError(message, 503, "no_worker") from error
+
+    async def _ask_each(self, names: Iterable[str], method: str, *arguments: object) -> dict[str, Any]:
+        """One that does not answer is left out, so that listing never waits long on a dead machine."""
+        calls = {name: asyncio.create_task(self._ask(name, method, *arguments)) for name in names}
+        await asyncio.gather(*calls.values(), return_exceptions=True)
+        for failure in filter(None, (call.exception() for call in calls.values())):
+            logger.warning("%s: %s", method, failure)
+        return {name: call.result() for name, call in calls.items() if not call.exception()}

@@ -6,11 +6,12 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from vlplat.cluster.joining import JOIN_PATH
 from vlplat.gateway.errors import error_response
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
 
-_OPEN_PATHS = {"/health"}
+_OPEN_PATHS = {"/health", "/ready", JOIN_PATH}  # the last checks the cluster's token instead
 
 
 class AccessGuard:

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from vlplat.protocol.errors import VlplatError, as_error, error_body
 from vlplat.protocol.validation import field_error
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "2"}}
 
 
 def error_response(error: VlplatError) -> Response:

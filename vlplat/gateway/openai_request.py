@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import uuid
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -108,7 +107,7 @@ class ChatBody(Body):
         return [value] if isinstance(value, str) else value
 
 
-async def translate(body: ChatBody, fetcher: Fetcher) -> ChatRequest:
+async def translate(body: ChatBody, request_id: str, fetcher: Fetcher) -> ChatRequest:
     if body.top_logprobs and not body.logprobs:
         raise VlplatError('top_logprobs needs "logprobs": true.', param="top_logprobs")
     images = await _fetch_images(body, fetcher)
@@ -130,7 +129,7 @@ async def translate(body: ChatBody, fetcher: Fetcher) -> ChatRequest:
         frequency_penalty=body.frequency_penalty,
     )
     return ChatRequest(
-        id=f"chatcmpl-{uuid.uuid4().hex}",
+        id=request_id,
         messages=messages,
         sampling=sampling,
         max_tokens=body.max_completion_tokens or body.max_tokens,

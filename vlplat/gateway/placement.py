@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
+from vlplat.cluster.joining import SupervisorLink
 from vlplat.gateway.models import LaunchBody
 from vlplat.gateway.validation import read_body
 from vlplat.protocol.models import LaunchOptions
@@ -15,21 +16,20 @@ class PlanBody(LaunchBody):
     assume: str | None = None
 
 
-def placement_routes(supervisor: Any) -> APIRouter:
+def placement_routes(supervisor: SupervisorLink) -> APIRouter:
     routes = APIRouter(prefix="/v1")
 
     @routes.post("/plan")
     async def plan(request: Request) -> Plan:
         body = await read_body(request, PlanBody)
         assumed = [] if body.assume is None else parse_assumed(body.assume)
-        made: Plan = await supervisor.plan(
-            body.model_name, validate(body.model_extra, LaunchOptions), assumed
-        )
+        options = validate(body.model_extra, LaunchOptions)
+        made: Plan = await supervisor.call("plan", body.model_name, options, assumed, seconds=None)
         return made
 
     @routes.get("/devices")
     async def devices() -> list[dict[str, Any]]:
-        found: dict[str, list[Device]] = await supervisor.devices()
+        found: dict[str, list[Device]] = await supervisor.call("devices")
         return [{"worker": worker} | device.model_dump() for worker in found for device in found[worker]]
 
     return routes

@@ -1,41 +1,167 @@
-"""A whole server in one process: gateway, supervisor and a worker."""
+"""The processes that a user starts: a whole server, or a cluster's supervisor, worker or gateway."""
 
 import asyncio
 import logging
 import os
-import secrets
-import signal
 import socket
-import sys
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
 
 import uvicorn
 
-from vlplat import system
+from vlplat import logs, system
+from vlplat.cluster.actors import Pool, actor_pool, sign_with
+from vlplat.cluster.identity import cluster_token
+from vlplat.cluster.joining import SupervisorLink, at_address, by_url
+from vlplat.cluster.nodes import running_supervisor, running_worker
+from vlplat.cluster.router import Router
+from vlplat.gateway.app import create_app
+from vlplat.gateway.operations import Doorway
 from vlplat.media.fetch import Fetcher
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
 
 logger = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 5
+_LOOPBACK = "127.0.0.1"
+_EVERYWHERE = {"0.0.0.0": _LOOPBACK, "::": "::1"}
+_ROTATE_SECONDS = 60.0
 
 
-def serve(host: str, port: int, allow_private_urls: bool, allow_remote_code: bool) -> None:
+@dataclass(frozen=True)
+class Http:
+    host: str
+    port: int
+    allow_private_urls: bool
+
+
+def serve(http: Http, allow_remote_code: bool) -> None:
+    async def run(process: _Process) -> None:
+        listener = _listen(http)
+        pool, link, doorway = await process.add_supervisor(_LOOPBACK, _LOOPBACK, 0)
+        await process.add(running_worker(pool, _LOOPBACK, _LOOPBACK, link, allow_remote_code))
+        await process.add_gateway(listener, http, link, doorway)
+
+    _Process.run(run)
+
+
+def supervisor(http: Http, advertise: str | None, actor_port: int) -> None:
+    async def run(process: _Process) -> None:
+        listener = _listen(http)
+        _, link, doorway = await process.add_supervisor(http.host, advertise, actor_port)
+        await process.add_gateway(listener, http, link, doorway)
+
+    _Process.run(run)
+
+
+def gateway(http: Http, join: str, token: str) -> None:
+    async def run(process: _Process) -> None:
+        sign_with(token)
+        await process.add_gateway(_listen(http), http, SupervisorLink(by_url(join, token)), None)
+
+    _Process.run(run)
+
+
+def worker(join: str, token: str, host: str | None, advertise: str | None, allow_remote_code: bool) -> None:
+    async def run(process: _Process) -> None:
+        sign_with(token)
+        bound = host or _address_towards(join)
+        known_as = advertise or (_address_towards(join) if bound in _EVERYWHERE else bound)
+        pool, link = (
+            await process.parts.enter_async_context(actor_pool(bound)),
+            SupervisorLink(by_url(join, token)),
+        )
+        await process.add(running_worker(pool, bound, known_as, link, allow_remote_code))
+
+    _Process.run(run)
+
+
+class _Process:
+    """Its parts end in reverse order: HTTP requests drain first, then replicas."""
+
+    def __init__(self) -> None:
+        self.parts, self.stopping = AsyncExitStack(), asyncio.Event()
+        self.loops: list[asyncio.Task[None]] = []  # if one ends, so does the process
+
+    @classmethod
+    def run(cls, assemble: "Callable[[_Process], Awaitable[None]]") -> None:
+        async def live() -> None:
+            process = cls()
+            system.on_stop_signal(asyncio.get_running_loop(), process.stopping.set)
+            async with process.parts:
+                await assemble(process)
+                waits = [asyncio.create_task(process.stopping.wait()), asyncio.create_task(_keep_log_short())]
+                [first, *_], _ = await asyncio.wait(
+                    [*waits, *process.loops], return_when=asyncio.FIRST_COMPLETED
+                )
+                first.result()
+                logger.info("Stopping, once the open requests have finished")
+            logger.info("Stopped")
+
+        logs.start_logging()
+        asyncio.run(live())
+
+    async def add(self, part: AbstractAsyncContextManager[asyncio.Task[None]]) -> None:
+        self.loops.append(await self.parts.enter_async_context(part))
+
+    async def add_supervisor(
+        self, host: str, advertise: str | None, port: int
+    ) -> tuple[Pool, SupervisorLink, Doorway]:
+        sign_with(token := cluster_token())
+        pool = await self.parts.enter_async_context(actor_pool(host, port))
+        await self.add(running_supervisor(pool))
+        link = SupervisorLink(at_address(f"{_EVERYWHERE.get(host, host)}:{pool.port}"))
+        return pool, link, Doorway(token, advertise, pool.port)
+
+    async def add_gateway(
+        self, listener: socket.socket, http: Http, link: SupervisorLink, doorway: Doorway | None
+    ) -> None:
+        router = Router(link)
+        self.loops.append(following := asyncio.create_task(router.table.follow()))
+        self.parts.callback(following.cancel)
+        config = uvicorn.Config(
+            create_app(link, router, Fetcher(http.allow_private_urls), doorway, self.stopping.set),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            timeout_keep_alive=75,  # past the clients' own, so that they never send into a closing socket
+            timeout_graceful_shutdown=round(settings.drain_timeout()),
+        )
+        await self.add(_serving(_Server(config), listener))
+        logger.info("Listening on %s port %d, as process %d", *listener.getsockname()[:2], os.getpid())
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the process has its own handlers
+
+
+@asynccontextmanager
+async def _serving(server: uvicorn.Server, listener: socket.socket) -> AsyncIterator[asyncio.Task[None]]:
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield task
+    finally:
+        server.should_exit = True
+        await task
+
+
+async def _keep_log_short() -> None:
+    """A detached server's output goes to that file."""
+    while True:
+        await asyncio.sleep(_ROTATE_SECONDS)
+        try:
+            await asyncio.to_thread(logs.rotate_log, settings.server_log())
+        except OSError as error:
+            logger.error("Cannot rotate the log: %s", error)
+
+
+def _listen(http: Http) -> socket.socket:
+    host, port = http.host, http.port
     if not settings.is_loopback(host) and settings.api_key() is None:
         raise VlplatError(f"Other machines could reach {host}, so it needs a key. Set VLPLAT_API_KEY.")
-    listener = _listen(host, port)
-    system.start_logging()
-    if not os.environ.get("XOSCAR_AUTH_KEY"):  # actor traffic is pickle, so it is always signed
-        os.environ["XOSCAR_AUTH_KEY"] = secrets.token_hex(32)
-    # uvicorn stops on a signal and then raises it again; as an exit, that unwinds the cleanup below.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with system.socket_folder() as sockets, suppress(KeyboardInterrupt):
-        os.environ["XOSCAR_DIR"] = sockets
-        asyncio.run(_run(listener, Fetcher(allow_private_urls), allow_remote_code))
-
-
-def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -47,24 +173,16 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _run(listener: socket.socket, fetcher: Fetcher, allow_remote_code: bool) -> None:
-    # xoscar reads its environment as it is imported.
-    from vlplat.cluster.local import local_cluster
-    from vlplat.gateway.app import create_app
-
-    def stop() -> None:
-        server.should_exit = True
-
-    async with local_cluster(allow_remote_code) as supervisor:
-        config = uvicorn.Config(
-            create_app(supervisor, settings.api_key(), fetcher, stop),
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            timeout_keep_alive=75,  # past the clients' own, so that they never send into a closing socket
-            timeout_graceful_shutdown=_GRACE_SECONDS,
-        )
-        server = uvicorn.Server(config)
-        logger.info("Listening on %s port %d, as process %d", *listener.getsockname()[:2], os.getpid())
-        await server.serve([listener])
-    logger.info("Stopped")
+def _address_towards(url: str) -> str:
+    """This machine's address on the network that leads to the supervisor. Nothing is sent."""
+    endpoint = settings.parse_endpoint(url)
+    try:
+        choices = socket.getaddrinfo(endpoint.hostname, endpoint.port or 80, type=socket.SOCK_DGRAM)
+        family, kind, _, _, address = min(choices, key=lambda choice: choice[0] != socket.AF_INET)
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise VlplatError(
+            f"There is no way to {endpoint.hostname} ({error}). Check --join, or give --host."
+        ) from error

@@ -54,6 +54,7 @@ class ChatRequest:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     top_logprobs: int | None = None  # None: no logprobs; 0: the chosen token's alone
+    generated: tuple["Token", ...] = ()  # by a replica that was lost; the answer goes on from them
 
     @property
     def images(self) -> list[ImagePart]:
@@ -76,6 +77,7 @@ class Delta:
 
     text: str
     tokens: tuple[Token, ...]
+    generated: tuple[Token, ...] = ()  # since the last delta, those whose text is still held back included
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,14 @@ def remote_code_forbidden() -> VlplatError:
     )
 
 
+def overloaded(name: str) -> VlplatError:
+    return VlplatError(
+        f"{name} has all the requests that it can queue. Try again shortly, or `vlplat scale` it.",
+        429,
+        "queue_full",
+    )
+
+
 def as_error(error: BaseException, doing: str) -> VlplatError:
     """Pass our own errors through, and describe any other by its real cause."""
     if isinstance(error, VlplatError):

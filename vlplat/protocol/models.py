@@ -1,7 +1,8 @@
 """What to launch, and what the cluster says of it."""
 
 import re
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field
 from typing import Literal, Self
 from urllib.parse import quote
 
@@ -12,7 +13,8 @@ from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.placement import DEVICE_NAME, Plan
 from vlplat.protocol.sizes import parse_size
 
-Status = Literal["CREATING", "LOADING", "READY", "TERMINATING", "ERROR"]
+Status = Literal["CREATING", "LOADING", "READY", "IDLE", "TERMINATING", "ERROR"]
+ExitCause = Literal["stopped", "refused", "crash", "hang", "memory"]
 Stage = Literal["pending", "downloading", "loading", "warming up", "ready", "failed"]
 
 REMOTE_CODE = "remote-code"
@@ -40,6 +42,8 @@ class LaunchOptions(BaseModel):
     context: int | None = Field(default=None, ge=16)
     kv_cache: int | None = Field(default=None, gt=0)
     max_image_tokens: int | None = Field(default=None, gt=0)
+    max_queue: int = Field(default=512, ge=1)
+    idle_timeout: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     chat_template: str | None = Field(default=None, min_length=1, max_length=1_000_000)  # Jinja, not a path
     trust_remote_code: bool = False
     remote_python: str | None = None
@@ -100,6 +104,7 @@ class Launch:
     name: str
     source: str  # an absolute folder, or a hub id
     options: LaunchOptions
+    id: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)  # a name can be used again
 
 
 class Progress(BaseModel):
@@ -120,17 +125,34 @@ class Loaded(BaseModel):
     context_length: int
     kernels: str
     notices: list[str]
+    resumes: bool = False  # it can continue an answer that another replica began
+
+
+class Exit(BaseModel):
+    """How a replica ended. The fields from `code` on are of its process, if it had one."""
+
+    cause: ExitCause
+    message: str
+    code: int | None = None
+    signal: str | None = None
+    out_of_memory: bool = False
+    stacks: str = ""
+    log: str = ""
 
 
 class ReplicaInfo(BaseModel):
     replica_id: str
     model_uid: str
+    launch_id: str
     status: Status = "CREATING"
     progress: Progress = Progress()
     address: str | None = None
     pid: int | None = None
     plan: Plan | None = None
     loaded: Loaded | None = None
+    answered: bool = False  # it has completed a request
+    idle: bool = False  # for its model's idle timeout
+    exit: Exit | None = None
 
 
 class ModelInfo(BaseModel):
@@ -142,6 +164,9 @@ class ModelInfo(BaseModel):
     owned_by: str = "vlplat"
     status: Status
     source: str
+    replicas: int = 1
+    ready_replicas: int = 0
+    error: str | None = None
     family: str | None = None
     backend: str | None = None
     dtype: str | None = None

@@ -42,6 +42,28 @@ def api_key() -> str | None:
     return os.environ.get("VLPLAT_API_KEY", "").strip() or None
 
 
+def seconds(variable: str, default: float) -> float:
+    text = os.environ.get(variable, "").strip()
+    try:
+        if 0 < (value := float(text or default)) < 10**9:
+            return value
+    except ValueError:
+        pass  # reported below
+    raise VlplatError(f"{variable} is {text!r}. Set it to a number of seconds above 0.")
+
+
+def stall_timeout() -> float:
+    return seconds("VLPLAT_STALL_TIMEOUT", 15)
+
+
+def drain_timeout() -> float:
+    return seconds("VLPLAT_DRAIN_TIMEOUT", 30)
+
+
+def worker_timeout() -> float:
+    return seconds("VLPLAT_WORKER_TIMEOUT", 15)
+
+
 def environments() -> Path:
     return home() / "environments"
 

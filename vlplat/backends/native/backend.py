@@ -23,6 +23,8 @@ from vlplat.placement.memory import feature_cache_bytes
 
 
 class NativeBackend(Backend):
+    resumes = True
+
     @classmethod
     def refusal(cls, subject: Subject) -> str | None:
         if subject.scheme and not subject.scheme.is_supported:

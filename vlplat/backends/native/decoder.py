@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import silu
 
 from vlplat import system
-from vlplat.backends import hardware
+from vlplat.backends import hardware, pulse
 from vlplat.backends.audit import Placed, held_tensors
 from vlplat.backends.native.attention import PagedAttention
 from vlplat.backends.native.batch import Batch
@@ -112,6 +112,7 @@ class Decoder:
             if home is not site:
                 hidden, site = home.take(hidden), home
             layer(hidden, rotations[site], batch.attention[site], cache)
+            pulse.beat()
             if index < len(later_features):
                 hidden[batch.image_rows] += site.take(later_features[index])
         if not len(batch.logit_rows):

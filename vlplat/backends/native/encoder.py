@@ -8,7 +8,7 @@ import torch
 from cachetools import LRUCache
 from greenlet import getcurrent, greenlet
 
-from vlplat.backends import hardware
+from vlplat.backends import hardware, pulse
 from vlplat.models.blueprint import Ends
 from vlplat.models.pretrained import blocks_of, to_site
 from vlplat.models.prompter import PromptImage, Tensors
@@ -75,10 +75,12 @@ class Encoder:
         loading, engine = self._loader.submit(image.load_inputs), getcurrent().parent
         assert engine is not None
         while not wait([loading], _PIXEL_WAIT_SECONDS).done:
+            pulse.beat()  # the decoder's own deadline bounds this wait
             engine.switch(None)
         return loading.result()
 
     def _maybe_pause(self, *_: Any) -> None:
+        pulse.beat()
         current = getcurrent()
         if current is self._pass and current.parent is not None and self._should_pause():
             current.parent.switch(None)

@@ -45,6 +45,7 @@ class Engine:
     def stats(self) -> dict[str, int]:
         return {
             "requests": len(self._requests),
+            "waiting": len(self._scheduler.waiting),
             "kv_blocks_used": self._scheduler.pool.used,
             "kv_blocks": self._scheduler.pool.size,
             "preemptions": self._scheduler.preemptions,
@@ -91,7 +92,11 @@ class Engine:
             if not smaller:
                 self._fail([chunks[0].sequence.id], error, "Running the model")
                 return
-            logger.warning("A step failed, and is tried again in parts: %s", str(error)[:200])
+            logger.warning(
+                "A step of %s failed, and is tried again in parts: %s",
+                ", ".join(chunk.sequence.id for chunk in chunks),
+                str(error)[:200],
+            )
         else:
             self._record(chunks, logits)
             return
@@ -110,7 +115,7 @@ class Engine:
     def _next_token(self, request: Request, logits: torch.Tensor) -> Events:
         sequence, answer = request.sequence, request.job.answer
         request.features.clear()
-        answer.cached_tokens = sequence.cached_tokens or 0
+        answer.cached_tokens = min(sequence.cached_tokens or 0, len(request.job.prompt.token_ids))
         try:
             token, events = answer.step(logits)
         except Exception as error:  # noqa: BLE001 (the request is told)

@@ -20,7 +20,10 @@ class Request:
             for image, start in zip(prompt.images, prompt.image_starts, strict=True)
         )
         self.sequence = Sequence(
-            job.id, list(prompt.token_ids), spans, partial(spec.base_stretch, len(prompt.token_ids))
+            job.id,
+            [*prompt.token_ids, *job.answer.resumed_ids],
+            spans,
+            partial(spec.base_stretch, len(prompt.token_ids)),
         )
         # Held from encoding until prefill ends, so that eviction from the encoder cache cannot undo them.
         self.features: dict[str, torch.Tensor] = {}

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlplat.backends import pulse
 from vlplat.backends.base import Job, Subject
 from vlplat.backends.child import Child
 from vlplat.backends.environment import ensure_environment, merge_pins
@@ -131,12 +132,12 @@ class RemoteCodeBackend(SerialBackend):
             request = conversation(self._setup.prompter, job.messages) | self._settings
             self._child.send(id=job.id, images=paths, max_tokens=job.answer.max_tokens, **request)
             try:
-                while "logits" in (message := self._child.receive()):
+                while "logits" in (message := self._receive()):
                     self._stop_if_aborted()
                     self._answer(job, message)
             except Exception:
                 self._child.send(abort=job.id)
-                while "logits" in self._child.receive():  # so that the next request starts in step
+                while "logits" in self._receive():  # so that the next request starts in step
                     pass
                 raise
         self._stop_if_aborted()
@@ -151,6 +152,11 @@ class RemoteCodeBackend(SerialBackend):
                     "internal_error",
                 )
             self._setup.emit([(job.id, event) for event in job.answer.finish("stop")])
+
+    def _receive(self) -> dict[str, Any]:
+        while "working" in (message := self._child.receive()):
+            pulse.beat()
+        return message
 
     def _answer(self, job: Job, message: dict[str, Any]) -> None:
         if count := message.get("prompt_tokens"):  # its prompt can differ from the family's

@@ -14,6 +14,7 @@ import queue
 import runpy
 import sys
 import threading
+import time
 import traceback
 from itertools import chain
 from typing import Any
@@ -56,6 +57,7 @@ class Session:
         # Asked whether to trust some code, old versions set an alarm that can go off in a later request.
         transformers.dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0
         self._pipe, launch = pipe, pipe.launch
+        self._told_at = 0.0
         self._driver = runpy.run_path(launch["driver"])
         self._request_id, self._steps, self._prompt_tokens = "", 0, 0
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -122,6 +124,9 @@ class Session:
         self._prompt_tokens = self._prompt_tokens or inputs[0].numel()
 
     def _stop_if_aborted(self, *_: Any) -> None:
+        if time.monotonic() - self._told_at > 1:  # a long prompt is no hang
+            self._told_at = time.monotonic()
+            self._pipe.send(working=True)
         if self._pipe.aborted == self._request_id:
             raise Aborted
 

@@ -1,0 +1,102 @@
+"""The commands that run a server or a part of a cluster, in the foreground."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vlplat.protocol import settings
+from vlplat.protocol.errors import VlplatError
+
+if TYPE_CHECKING:
+    from vlplat.gateway.server import Http
+
+Host = Annotated[str, typer.Option(help="Any but a loopback address needs VLPLAT_API_KEY.")]
+Port = Annotated[int | None, typer.Option(min=1, max=65535, help="Default: VLPLAT_ENDPOINT's, or 9997.")]
+PrivateUrls = Annotated[
+    bool, typer.Option("--allow-private-urls", help="Let image URLs reach private addresses.")
+]
+RemoteCode = Annotated[
+    bool, typer.Option("--allow-remote-code", help="Let a launch run a checkpoint's own Python.")
+]
+Join = Annotated[str, typer.Option(metavar="URL", help="The supervisor's, like http://10.0.0.1:9997.")]
+Token = Annotated[str, typer.Option(envvar="VLPLAT_TOKEN", help="What `vlplat token` prints there.")]
+Advertise = Annotated[
+    str | None, typer.Option(metavar="HOST", help="Where others reach it, if not at --host.")
+]
+
+
+def serve(
+    host: Host = settings.DEFAULT_HOST,
+    port: Port = None,
+    allow_private_urls: PrivateUrls = False,
+    allow_remote_code: RemoteCode = False,
+) -> None:
+    """Run a server: a gateway, a supervisor and a worker."""
+    from vlplat.gateway import server
+
+    server.serve(_http(host, port, allow_private_urls), allow_remote_code)
+
+
+def supervisor(
+    host: Host = settings.DEFAULT_HOST,
+    port: Port = None,
+    advertise: Advertise = None,
+    actor_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="For workers and gateways; 0 takes any.")
+    ] = 0,
+    allow_private_urls: PrivateUrls = False,
+) -> None:
+    """Run a cluster's supervisor, with a gateway."""
+    from vlplat.gateway import server
+
+    server.supervisor(_http(host, port, allow_private_urls), advertise, actor_port)
+
+
+def worker(
+    join: Join,
+    token: Token,
+    host: Annotated[
+        str | None, typer.Option(help="Default: the address that leads to the supervisor.")
+    ] = None,
+    advertise: Advertise = None,
+    allow_remote_code: RemoteCode = False,
+) -> None:
+    """Run models on this machine for a cluster."""
+    from vlplat.gateway import server
+
+    server.worker(join, _checked(token), host, advertise, allow_remote_code)
+
+
+def gateway(
+    join: Join,
+    token: Token,
+    host: Host = settings.DEFAULT_HOST,
+    port: Port = None,
+    allow_private_urls: PrivateUrls = False,
+) -> None:
+    """Run another gateway for a cluster."""
+    from vlplat.gateway import server
+
+    server.gateway(_http(host, port, allow_private_urls), join, _checked(token))
+
+
+def token() -> None:
+    """Print the token that workers and gateways join this machine's supervisor with."""
+    from vlplat.cluster.identity import cluster_token
+
+    print(cluster_token())
+
+
+def _http(host: str, port: int | None, allow_private_urls: bool) -> "Http":
+    from vlplat.gateway.server import Http
+
+    usual = settings.parse_endpoint(settings.endpoint()).port or settings.DEFAULT_PORT
+    return Http(host, port or usual, allow_private_urls)
+
+
+def _checked(token: str) -> str:
+    if not token.strip():
+        raise VlplatError(
+            "--token is empty. Give the one that `vlplat token` prints on the supervisor's machine."
+        )
+    return token.strip()

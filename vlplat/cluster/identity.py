@@ -1,0 +1,71 @@
+"""What a home holds for its processes: the cluster's token, and the locks that keep it to one server."""
+
+import hashlib
+import itertools
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from vlplat.protocol import settings
+from vlplat.protocol.errors import VlplatError
+
+
+def cluster_token() -> str:
+    """VLPLAT_TOKEN, or else the home's own, which is made on first use."""
+    if token := os.environ.get("VLPLAT_TOKEN", "").strip():
+        return token
+    path = _writable_home() / "cluster-token"
+    with FileLock(f"{path}.lock"):
+        if not path.is_file() or not path.read_text().strip():
+            path.touch(0o600)
+            path.write_text(secrets.token_hex(32) + "\n")
+    return path.read_text().strip()
+
+
+@contextmanager
+def sole_supervisor() -> Iterator[None]:
+    """The system frees the lock when its process ends, however that happens."""
+    lock = FileLock(_writable_home() / "supervisor.lock")
+    try:
+        lock.acquire(timeout=2)  # one that was just killed may still be going
+    except Timeout:
+        raise VlplatError(
+            f"Another vlplat server is using {settings.home()}. Stop it, or set VLPLAT_HOME to another."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def worker_name() -> Iterator[str]:
+    """The same after a restart, and different for workers that run side by side."""
+    home = hashlib.sha256(bytes(_writable_home())).hexdigest()[:6]
+    for slot in itertools.count():
+        lock = FileLock(settings.home() / f"worker-{slot}.lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            continue
+        try:
+            yield f"{socket.gethostname()}-{home}-{slot}"
+        finally:
+            lock.release()
+        return
+
+
+def _writable_home() -> Path:
+    home = settings.home()
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        if not os.access(home, os.W_OK):
+            raise PermissionError("it is read-only")
+    except OSError as error:
+        raise VlplatError(f"Cannot use {home}: {error}. Set VLPLAT_HOME to a writable folder.") from error
+    return home

@@ -1,0 +1,48 @@
+"""Starting a supervisor or a worker in this process, and ending it in good order."""
+
+import asyncio
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+
+from vlplat.cluster.actors import Pool
+from vlplat.cluster.identity import sole_supervisor, worker_name
+from vlplat.cluster.joining import SUPERVISOR, WORKER, SupervisorLink
+from vlplat.cluster.machine import Machine
+from vlplat.cluster.store import Store
+from vlplat.cluster.supervisor import Supervisor
+from vlplat.cluster.worker import Worker
+from vlplat.protocol import settings
+
+
+@asynccontextmanager
+async def running_supervisor(pool: Pool) -> AsyncIterator[asyncio.Task[None]]:
+    with sole_supervisor(), closing(Store(settings.home() / "state.db")) as store:
+        supervisor = Supervisor(store)
+        await pool.serve(SUPERVISOR, supervisor)
+        loop = asyncio.create_task(supervisor.run())
+        try:
+            yield loop
+        finally:
+            loop.cancel()
+
+
+@asynccontextmanager
+async def running_worker(
+    pool: Pool, host: str, advertised: str, supervisor: SupervisorLink, allow_remote_code: bool
+) -> AsyncIterator[asyncio.Task[None]]:
+    """Every replica has drained and ended when the block is left."""
+    with worker_name() as name:
+        scratch = settings.home() / "scratch" / name
+        shutil.rmtree(scratch, ignore_errors=True)  # what a killed worker left
+        machine = Machine(host, advertised, scratch, allow_remote_code)
+        worker = Worker(name, f"{advertised}:{pool.port}", machine, supervisor)
+        await pool.serve(WORKER, worker)
+        loop = asyncio.create_task(worker.run())
+        try:
+            yield loop
+        finally:
+            await worker.leave()
+            if not loop.done():
+                loop.cancel()
+                await worker.say_goodbye()

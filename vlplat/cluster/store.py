@@ -1,0 +1,118 @@
+"""What should run, and what has happened, in SQLite."""
+
+import sqlite3
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from vlplat.cluster.deployment import Deployment
+from vlplat.protocol.cluster import ModelEvent
+from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.models import Launch, LaunchOptions
+
+EVENTS_OF_A_MODEL, EVENTS_IN_ALL = 200, 5000
+
+# Step n takes a database from version n to n + 1. A released step is never changed; add another.
+MIGRATIONS = [
+    """
+    CREATE TABLE models (
+        name TEXT PRIMARY KEY, launch_id TEXT NOT NULL, source TEXT NOT NULL, options TEXT NOT NULL,
+        created INTEGER NOT NULL, wanted INTEGER NOT NULL, proven INTEGER NOT NULL, idle INTEGER NOT NULL
+    );
+    CREATE TABLE workers (name TEXT PRIMARY KEY);
+    CREATE TABLE events (
+        id INTEGER PRIMARY KEY, model TEXT NOT NULL, exit_of TEXT UNIQUE, event TEXT NOT NULL
+    );
+    CREATE INDEX events_of_model ON events (model, id);
+    """,
+]
+
+
+class Store:
+    """Each change is on disk when its method returns."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._db = sqlite3.connect(path)
+            self._migrate()
+        except sqlite3.DatabaseError as error:
+            raise self._unreadable(error) from error
+
+    def models(self) -> list[Deployment]:
+        query = "SELECT name, launch_id, source, options, created, wanted, proven, idle FROM models"
+        try:
+            return [
+                Deployment(
+                    Launch(name, source, LaunchOptions.model_validate_json(options), id_),
+                    at,
+                    wanted,
+                    proven,
+                    bool(idle),
+                )
+                for name, id_, source, options, at, wanted, proven, idle in self._db.execute(query)
+            ]
+        except (sqlite3.DatabaseError, ValidationError) as error:
+            raise self._unreadable(error) from error
+
+    def save(self, model: Deployment) -> None:
+        launch = model.launch
+        options = launch.options.model_dump_json(exclude_defaults=True)
+        row = (
+            launch.name,
+            launch.id,
+            launch.source,
+            options,
+            model.created,
+            model.wanted,
+            model.proven,
+            model.idle,
+        )
+        with self._db:
+            self._db.execute("REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+
+    def delete(self, name: str) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM models WHERE name = ?", (name,))
+
+    def workers(self) -> set[str]:
+        return {name for (name,) in self._db.execute("SELECT name FROM workers")}
+
+    def set_worker(self, name: str, present: bool) -> None:
+        with self._db:
+            statement = "REPLACE INTO workers VALUES (?)" if present else "DELETE FROM workers WHERE name = ?"
+            self._db.execute(statement, (name,))
+
+    def record(self, model: str, event: ModelEvent) -> None:
+        """An exit that is reported again, as after our own restart, is kept once."""
+        row = (model, event.replica_id if event.exit else None, event.model_dump_json())
+        with self._db:
+            self._db.execute("INSERT OR IGNORE INTO events (model, exit_of, event) VALUES (?, ?, ?)", row)
+            oldest = "SELECT id FROM events WHERE model = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
+            self._db.execute(f"DELETE FROM events WHERE id IN ({oldest})", (model, EVENTS_OF_A_MODEL))
+            self._db.execute(
+                "DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - ?", (EVENTS_IN_ALL,)
+            )
+
+    def events(self, model: str) -> list[ModelEvent]:
+        rows = self._db.execute("SELECT event FROM events WHERE model = ? ORDER BY id", (model,))
+        return [ModelEvent.model_validate_json(event) for (event,) in rows]
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _migrate(self) -> None:
+        [(version,)] = self._db.execute("PRAGMA user_version")
+        if version > len(MIGRATIONS):
+            raise VlplatError(
+                f"{self._path} has format {version}, from a later vlplat; this one reads up to "
+                f"{len(MIGRATIONS)}. Upgrade, or set VLPLAT_HOME to another folder."
+            )
+        for number, step in enumerate(MIGRATIONS[version:], version + 1):
+            self._db.executescript(f"BEGIN; {step} PRAGMA user_version = {number}; COMMIT;")
+
+    def _unreadable(self, error: Exception) -> VlplatError:
+        return VlplatError(
+            f"{self._path} cannot be read ({error}). It is left as it is. Restore it from a backup, or "
+            "move it away to start with no models."
+        )

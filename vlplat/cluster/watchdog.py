@@ -1,0 +1,33 @@
+"""Telling a stuck or leaking replica from a slow, busy one."""
+
+from collections.abc import Callable
+
+from vlplat.protocol.cluster import Vitals
+
+_LOOKS_OVER_THE_PLAN = 5  # in a row: one large request is no leak
+_LEAST_GROWTH = 1.05  # or a replica that the plan underrates would be replaced for ever
+
+
+class Watchdog:
+    """Health is progress. A replica counts each layer that it runs, so even a very slow one shows some."""
+
+    def __init__(self, stall_seconds: float, clock: Callable[[], float]) -> None:
+        self._stall_seconds, self._clock = stall_seconds, clock
+        self._moved_at, self._mark = clock(), -1.0
+        self._first_bytes, self._looks_over = 0, 0
+
+    def is_stuck(self, vitals: Vitals | None) -> bool:
+        """`vitals` is None where it did not answer."""
+        if vitals is not None and (vitals["progress"] != self._mark or not vitals["busy"]):
+            self._moved_at, self._mark = self._clock(), vitals["progress"]
+        return self._clock() - self._moved_at > self._stall_seconds
+
+    def is_stuck_loading(self, answered: bool, work_done: float) -> bool:
+        """An import can hold the interpreter for long, so the system's count of its work stands in."""
+        return self.is_stuck({"progress": round(work_done * 1000), "busy": not answered})
+
+    def has_outgrown(self, resident_bytes: int, planned_bytes: int) -> bool:
+        self._first_bytes = self._first_bytes or resident_bytes
+        is_over = resident_bytes > max(planned_bytes, self._first_bytes * _LEAST_GROWTH)
+        self._looks_over = self._looks_over + 1 if is_over else 0
+        return self._looks_over >= _LOOKS_OVER_THE_PLAN

@@ -1,0 +1,133 @@
+"""Prometheus metrics: this gateway's own requests, and the cluster as the supervisor sees it."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from vlplat.cluster.joining import SupervisorLink
+from vlplat.cluster.router import Router
+from vlplat.protocol.chat import Delta, Event, Failed, Finished
+from vlplat.protocol.errors import VlplatError
+
+_FIRST_TOKEN = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
+_NEXT_TOKEN = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 5)
+_REPLICA_GAUGES = {  # by the vital that each shows
+    "open": ("requests", "Requests that it is preparing, queueing or running"),
+    "waiting": ("waiting_requests", "Requests that wait for the encoder or for KV blocks"),
+    "kv_blocks_used": ("kv_blocks_used", "KV blocks that running requests hold"),
+    "kv_blocks": ("kv_blocks", "KV blocks in its pool"),
+    "resident_bytes": ("memory_bytes", "Host memory that it and its helpers hold"),
+    "planned_bytes": ("planned_memory_bytes", "Host memory in its plan"),
+}
+_REPLICA_COUNTERS = {
+    "preemptions": ("preemptions", "Requests that gave way, and were computed again"),
+    "images_encoded": ("images_encoded", "Images that were in no cache"),
+}
+
+
+class Metrics:
+    def __init__(self, supervisor: SupervisorLink, router: Router) -> None:
+        self._supervisor, self._router, self._registry = supervisor, router, CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(f"vlplat_{name}", about, ["model", *labels], registry=self._registry)
+
+        def histogram(name: str, about: str, buckets: Iterable[float]) -> Histogram:
+            return Histogram(
+                f"vlplat_{name}", about, ["model"], buckets=list(buckets), registry=self._registry
+            )
+
+        self.first_token = histogram("first_token_seconds", "From a request to its first text", _FIRST_TOKEN)
+        self.next_token = histogram("token_seconds", "From one token to the next", _NEXT_TOKEN)
+        self.requests = counter("requests", "Requests, by how they ended", "outcome")
+        self.tokens = counter(
+            "tokens", "Tokens: prompt, image, cached (of the prompt's) and completion", "kind"
+        )
+        self.resumes = counter("lost_replicas", "Times that a request lost its replica")
+        self._named: set[str] = set()
+        router.table.on_change.append(self._forget_terminated)
+
+    def meter(self, model: str, started: float) -> "Meter":
+        """Any name can be asked for, so only a launched model's becomes a label."""
+        self._named.add(label := model if model in self._router.table.routes else "")
+        return Meter(self, label, started)
+
+    async def render(self) -> bytes:
+        families = list(self._gateway_gauges())
+        reachable = False
+        with suppress(VlplatError):  # the gauge says so
+            families += _cluster_families(*await self._supervisor.call("vitals", seconds=2))
+            reachable = True
+        families.append(GaugeMetricFamily("vlplat_supervisor_up", "Whether it answered", reachable))
+        return generate_latest(self._registry) + generate_latest(_Snapshot(families))
+
+    def _gateway_gauges(self) -> Iterator[Metric]:
+        queue = GaugeMetricFamily("vlplat_open_requests", "Requests at this gateway", labels=["model"])
+        ready = GaugeMetricFamily("vlplat_ready_replicas", "Replicas that take requests", labels=["model"])
+        for name, route in self._router.table.routes.items():
+            queue.add_metric([name], self._router.open[name])
+            ready.add_metric([name], len(route.replicas))
+        yield from (queue, ready)
+
+    def _forget_terminated(self) -> None:
+        for name in self._named - self._router.table.routes.keys() - self._router.open.keys() - {""}:
+            self._named.remove(name)
+            for metric in (self.first_token, self.next_token, self.requests, self.tokens, self.resumes):
+                metric.remove_by_labels({"model": name})
+
+
+class Meter:
+    """One request."""
+
+    def __init__(self, metrics: Metrics, model: str, started: float) -> None:
+        self._metrics, self._model = metrics, model
+        self._last, self._has_begun = started, False
+        self._next_token = metrics.next_token.labels(model)
+        self.outcome = "abandoned"
+
+    def see(self, event: Event) -> None:
+        now = time.monotonic()
+        if not self._has_begun and isinstance(event, Delta | Finished):
+            self._metrics.first_token.labels(self._model).observe(now - self._last)
+        elif isinstance(event, Delta):
+            for _ in event.generated:
+                self._next_token.observe((now - self._last) / len(event.generated))
+        self._last, self._has_begun = now, True
+        if isinstance(event, Finished):
+            self.outcome = event.reason
+            for kind in ("prompt", "image", "cached", "completion"):
+                self._metrics.tokens.labels(self._model, kind).inc(getattr(event, f"{kind}_tokens"))
+        elif isinstance(event, Failed):
+            self.outcome = event.error.code
+
+    def close(self, deaths: int) -> None:
+        self._metrics.requests.labels(self._model, self.outcome).inc()
+        self._metrics.resumes.labels(self._model).inc(deaths)
+
+
+class _Snapshot:
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def _cluster_families(
+    workers: int, restarts: dict[str, int], replicas: list[tuple[str, str, str, dict[str, int]]]
+) -> Iterator[Metric]:
+    yield GaugeMetricFamily("vlplat_workers", "Workers that have joined", workers)
+    restarted = CounterMetricFamily("vlplat_restarts", "Replicas that died or were lost", labels=["model"])
+    for model, count in restarts.items():
+        restarted.add_metric([model], count)
+    yield restarted
+    for kind, table in ((GaugeMetricFamily, _REPLICA_GAUGES), (CounterMetricFamily, _REPLICA_COUNTERS)):
+        for vital, (name, about) in table.items():
+            family = kind(f"vlplat_replica_{name}", about, labels=["model", "replica", "worker"])
+            for *labels, vitals in (replica for replica in replicas if vital in replica[-1]):
+                family.add_metric(labels, vitals[vital])
+            yield family

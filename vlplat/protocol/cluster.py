@@ -1,0 +1,52 @@
+"""What workers, the supervisor and gateways tell each other."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from vlplat.protocol.models import ModelInfo, ReplicaInfo
+
+Vitals = dict[str, int]  # a replica's counters and sizes, which change all the time
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    worker: str  # the same after a restart
+    address: str
+    replicas: list[ReplicaInfo] | None  # None: as in the last heartbeat that was taken
+    free_bytes: int = 0  # on its cards, or else on its host
+    leaving: bool = False
+    vitals: dict[str, Vitals] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Route:
+    """What a gateway needs to serve a model without the supervisor."""
+
+    info: ModelInfo
+    launch_id: str
+    replicas: dict[str, str]  # the ready ones' addresses, by id
+    capacity: int  # requests, running and waiting
+    resumes: bool
+    refusal: str | None  # why a request should not wait for a replica
+    complete: bool = True  # False while a restarted supervisor has yet to hear from some workers
+
+
+@dataclass(frozen=True)
+class RouteUpdate:
+    supervisor: str  # another after each restart
+    version: int
+    changed: dict[str, Route]
+    names: list[str] | None  # of all models, where any has gone
+
+
+class ModelEvent(BaseModel):
+    """The first three fields are Xinference's."""
+
+    event_type: Literal["INFO", "WARNING", "ERROR"]
+    event_ts: float
+    event_content: str
+    replica_id: str | None = None
+    worker: str | None = None
+    exit: dict[str, Any] | None = None
