@@ -1,14 +1,19 @@
 """`vlplat pull`, against a hub on loopback."""
 
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 from filelock import FileLock
+from huggingface_hub import try_to_load_from_cache
 
-from tests.support.server import VLPLAT, Site
+from tests.support.server import VLPLAT, Site, eventually
 from tests.support.web import hub
+
+PARTIAL_WEIGHTS = "?" * 64 + ".vlplat.incomplete"  # named by a SHA-256, unlike the small files
 
 
 @pytest.fixture
@@ -50,12 +55,35 @@ def test_refused_download_says_what_to_try(machine, ref, words):
     assert all(word in message for word in [ref, *words])
 
 
-def test_stalled_download_says_so_and_leaves_no_partial_file(machine):
+def test_stalled_download_says_so_and_keeps_what_arrived(machine):
     machine.environment["VLPLAT_DOWNLOAD_TIMEOUT"] = "5"
     message = machine.run("pull", "acme/stalls", ok=False).stderr
     assert "stalled" in message
     assert "HF_ENDPOINT" in message
     assert list(machine.home.rglob("config.json"))
+    [partial] = machine.home.rglob("*.incomplete")
+    assert partial.stat().st_size
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_interrupted_download_resumes_within_a_file_into_the_hubs_layout(machine, fake_hub, tiny, stop):
+    weights = (tiny("llava") / "model.safetensors").read_bytes()
+    half = len(weights) // 2
+    machine.environment["HF_TOKEN"] = "sesame"
+    with subprocess.Popen([VLPLAT, "pull", "acme/stalls"], env=machine.environment) as pull:
+        eventually(lambda: any(path.stat().st_size == half for path in machine.home.rglob(PARTIAL_WEIGHTS)))
+        [downloader] = psutil.Process(pull.pid).children()
+        (pull if stop == signal.SIGINT else downloader).send_signal(stop)
+    assert pull.returncode != 0
+    assert not downloader.is_running()
+
+    fake_hub.exchanges.clear()
+    file = Path(machine.run("pull", "acme/stalls").stdout.strip()) / "model.safetensors"
+    assert file.read_bytes() == weights
+    fetches = [seen for seen in fake_hub.exchanges if seen.command == "GET" and "/resolve/" in seen.path]
+    assert [(seen.first_byte, seen.headers["Authorization"]) for seen in fetches] == [(half, "Bearer sesame")]
+    assert file.resolve().parent.name == "blobs"
+    assert try_to_load_from_cache("acme/stalls", file.name, machine.home / "hf/hub") == str(file)
     assert not list(machine.home.rglob("*.incomplete"))
 
 

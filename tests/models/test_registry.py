@@ -18,6 +18,9 @@ from vlplat.protocol.errors import VlplatError
         ("qwen3-vl:8b", "Qwen/Qwen3-VL-8B-Instruct", "qwen3-vl:8b"),
         ("acme/Own-VL", "acme/Own-VL", "Own-VL"),
         ("/models/my tune/", "/models/my tune", "my tune"),
+        ("modelscope:acme/Own-VL", "modelscope:acme/Own-VL", "Own-VL"),
+        ("modelscope:qwen3-vl:8b", "modelscope:Qwen/Qwen3-VL-8B-Instruct", "qwen3-vl:8b"),
+        ("ModelScope:SmolVLM", "modelscope:HuggingFaceTB/SmolVLM-256M-Instruct", "smolvlm"),
     ],
 )
 def test_ref_gives_a_source_and_a_default_name(ref, location, name):
@@ -27,11 +30,22 @@ def test_ref_gives_a_source_and_a_default_name(ref, location, name):
 
 @pytest.mark.parametrize(
     ("ref", "nearest"),
-    [("qwenvl", "qwen-vl"), ("lava", "llava"), ("Qwen2.5-VL-7B-Instruct", "qwen2.5-vl:7b")],
+    [
+        ("qwenvl", "qwen-vl"),
+        ("lava", "llava"),
+        ("modelscope:lava", "modelscope:llava"),
+        ("Qwen2.5-VL-7B-Instruct", "qwen2.5-vl:7b"),
+    ],
 )
 def test_unknown_name_suggests_the_nearest(ref, nearest):
     with pytest.raises(VlplatError, match=rf"Did you mean {nearest}\?"):
         load_registry().resolve(ref)
+
+
+@pytest.mark.parametrize("rest", ["/models/tune", "../tune", "acme/../tune", "modelscope:acme/tiny"])
+def test_modelscope_ref_is_never_a_path(rest):
+    with pytest.raises(VlplatError, match="Write modelscope:owner/name"):
+        load_registry().resolve(f"modelscope:{rest}")
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,14 @@
 import asyncio
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from vlplat import system
 from vlplat.models.checkpoint import Checkpoint
-from vlplat.models.hub import CONFIG_ONLY, cached_config, cached_folder
+from vlplat.models.downloader import CONFIG_ONLY, provider_of
 from vlplat.models.registry import load_registry
+from vlplat.models.transfer import OnProgress
 from vlplat.protocol.errors import VlplatError
-
-OnProgress = Callable[[int, int], None]  # bytes done, bytes in all
 
 
 def stall_seconds() -> float:
@@ -25,7 +23,7 @@ def stall_seconds() -> float:
 
 async def obtain(source: str, on_progress: OnProgress, with_code: bool = False) -> Checkpoint:
     """A folder, or a hub id whose files are all cached, touches no network."""
-    is_folder = Path(source).is_absolute()
+    is_folder, cached_folder = Path(source).is_absolute(), provider_of(source).cached_folder
     folder = Path(source) if is_folder else await asyncio.to_thread(cached_folder, source, with_code)
     checkpoint = Checkpoint(folder or await _download(source, on_progress))
     checkpoint.check_files(load_registry().family_of(checkpoint.config).has_processor)
@@ -34,6 +32,7 @@ async def obtain(source: str, on_progress: OnProgress, with_code: bool = False) 
 
 async def obtain_config(source: str) -> Path:
     """A folder that holds at least the checkpoint's config. No weight is fetched."""
+    cached_config = provider_of(source).cached_config
     folder = Path(source) if Path(source).is_absolute() else await asyncio.to_thread(cached_config, source)
     folder = folder or await _download(source, lambda *_: None, CONFIG_ONLY)
     Checkpoint(folder).config  # noqa: B018 (it raises where there is none)
@@ -41,12 +40,13 @@ async def obtain_config(source: str) -> Path:
 
 
 async def needs_download(source: str) -> bool:
+    cached_folder = provider_of(source).cached_folder
     return not Path(source).is_absolute() and await asyncio.to_thread(cached_folder, source) is None
 
 
-async def _download(hub_id: str, on_progress: OnProgress, *flags: str) -> Path:
+async def _download(source: str, on_progress: OnProgress, *flags: str) -> Path:
     patience = stall_seconds()
-    command = system.python_module("vlplat.models.hub", hub_id, *flags)
+    command = system.python_module("vlplat.models.downloader", source, *flags)
     process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     assert process.stdout
     try:
@@ -60,11 +60,12 @@ async def _download(hub_id: str, on_progress: OnProgress, *flags: str) -> Path:
         problem = f"{system.describe_exit(await process.wait())}. Try again."
     except TimeoutError:
         problem = (
-            f"stalled: nothing arrived for {patience:g} s. Check the network and any proxy, set HF_ENDPOINT "
-            "to a mirror, or raise VLPLAT_DOWNLOAD_TIMEOUT; then try again."
+            f"stalled: nothing arrived for {patience:g} s. Check the network and any proxy, set "
+            f"{provider_of(source).MIRROR_VARIABLE} to a mirror, or raise VLPLAT_DOWNLOAD_TIMEOUT; then try "
+            "again: what arrived is kept."
         )
     finally:
         if process.returncode is None:
             process.terminate()
         await process.wait()
-    raise VlplatError(f"The download of {hub_id} {problem}", 400, "download_failed")
+    raise VlplatError(f"The download of {source} {problem}", 400, "download_failed")

@@ -17,10 +17,13 @@ from vlplat.protocol.errors import VlplatError
 
 logger = logging.getLogger(__name__)
 
+MODELSCOPE = "modelscope:"
+_HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
+
 
 @dataclass(frozen=True)
 class Source:
-    location: str  # an absolute folder, or a hub id
+    location: str  # an absolute folder, or a hub id with or without the ModelScope prefix
     default_name: str
 
 
@@ -38,13 +41,23 @@ class Registry:
 
     def resolve(self, ref: str) -> Source:
         """Catalogue names win over folders, so a folder of the same name is written `./name`."""
+        if not ref.lower().startswith(MODELSCOPE):
+            return self._resolve_plain(ref)
+        rest = ref[len(MODELSCOPE) :]
+        if re.search(r"[/\\]", rest) and not re.fullmatch(_HUB_ID, rest):
+            message = f"{ref!r} names no model. Write {MODELSCOPE}owner/name, or a folder with no prefix."
+            raise VlplatError(message, 400, "unknown_model", "model_name")
+        source = self._resolve_plain(rest, MODELSCOPE)
+        return Source(MODELSCOPE + source.location, source.default_name)
+
+    def _resolve_plain(self, ref: str, prefix: str = "") -> Source:
         entries = [entry for _, entry in self.catalogue]
         known = {name: entry for entry in entries for name in (entry.ref, entry.alias) if name}
         if entry := known.get(ref) or known.get(ref.lower()):
             return Source(entry.hub_id, ref if ref in known else ref.lower())
         if Path(ref).is_absolute():
             return Source(str(Path(ref)), Path(ref).name)
-        if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", ref):
+        if re.fullmatch(_HUB_ID, ref):
             return Source(ref, ref.rpartition("/")[2])
         if re.search(r"[/\\]", ref):
             raise VlplatError(
@@ -54,7 +67,7 @@ class Registry:
         spellings = {entry.hub_id.rpartition("/")[2].lower(): entry.ref for entry in entries}
         spellings |= {name.lower(): name for name in known}
         near = difflib.get_close_matches(ref.lower(), spellings, n=1, cutoff=0.5)
-        guess = f" Did you mean {spellings[near[0]]}?" if near else ""
+        guess = f" Did you mean {prefix}{spellings[near[0]]}?" if near else ""
         advice = "`vlplat models` lists the catalogue; a hub id (owner/name) or a folder works too."
         message = " ".join([f"No model is called {ref!r}.{guess} {advice}", *self.broken])
         raise VlplatError(message, 400, "unknown_model", "model_name")
