@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -179,13 +180,13 @@ def test_server_refuses_code_that_auto_would_take(site, tiny, tmp_path):
     assert "vlplat serve --allow-remote-code" in result.stderr
 
 
-def test_through_the_server_it_streams_survives_a_crash_and_leaves_nothing(tiny, home, native, tmp_path):
+def test_through_the_server_it_streams_survives_a_crash_and_leaves_nothing(tiny, home, native):
     def child():
         [process] = [process for process in site.processes() if "child_main.py" in process.cmdline()[-1]]
         return process
 
     question = {"role": "user", "content": "Hello."}
-    with Site(home, TMPDIR=str(tmp_path)) as site, site.serving("--allow-remote-code"):
+    with Site(home) as site, site.serving("--allow-remote-code"):
         site.run("launch", "--model", tiny("qwen"), "--backend", "remote-code", "--trust-remote-code")
         lines = site.chat("qwen", question, stream=True, temperature=0, max_tokens=12).text.split("\n\n")
         deltas = [json.loads(line[6:])["choices"][0]["delta"].get("content") for line in lines[:-2]]
@@ -194,16 +195,14 @@ def test_through_the_server_it_streams_survives_a_crash_and_leaves_nothing(tiny,
 
         first = child()
         assert Path(first.cmdline()[0]).is_relative_to(home / "environments")
-        assert (
-            site.chat("qwen", {"role": "user", "content": "Crash."}).json()["error"]["code"] == "replica_lost"
-        )
-        eventually(lambda: site.chat("qwen", question, max_tokens=1).is_success, 120)
+        first.send_signal(signal.SIGABRT)
+        assert site.chat("qwen", question, max_tokens=1).is_success  # on the replacement
         assert "SIGABRT" in site.run("logs", "qwen").stdout
         second = child()
         psutil.Process(site.replica("qwen")["pid"]).kill()
         eventually(lambda: has_ended(second))
         site.run("terminate", "qwen")
-        assert not list(tmp_path.glob("vlplat-*"))
+        assert not list(home.glob("scratch/*/*"))
 
 
 def test_environment_has_its_pins_alone_and_is_built_once(home, monkeypatch):

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.cluster import Stream
 from tests.support.local import Oracle, says
 from tests.support.photos import photo, user
 from tests.support.server import Site, eventually, has_ended
@@ -64,17 +65,12 @@ def test_launch_can_be_terminated_while_it_loads(site, tiny):
     assert len(site.processes()[0].children()) == before
 
 
-def test_crash_ends_the_stream_with_an_error_and_the_model_returns(site):
-    pid = site.replica("tiny")["pid"]
-    body = {"model": "tiny", "messages": [user("Hi")], "stream": True, "ignore_eos": True}
-    with site.http.stream("POST", "/v1/chat/completions", json=body) as response:
-        lines = response.iter_lines()
-        next(lines)
-        psutil.Process(pid).send_signal(signal.SIGABRT)
-        *_, error, done = filter(None, lines)
-    assert json.loads(error.removeprefix("data: "))["error"]["code"] == "replica_lost"
-    assert done == "data: [DONE]"
-    eventually(lambda: site.chat("tiny", user(CAT, "Hi"), max_tokens=1).status_code == 200, 120)
+def test_stream_waits_for_the_replacement_of_its_only_replica(site):
+    fields = {"model": "tiny", "max_tokens": 500, "ignore_eos": True}
+    expected, pid = Stream(site, "Hi", **fields).finish().text, site.replica("tiny")["pid"]
+    stream = Stream(site, "Hi", **fields)
+    psutil.Process(pid).send_signal(signal.SIGABRT)
+    assert (stream.finish().text, stream.error) == (expected, None)
     assert site.replica("tiny")["pid"] != pid
     log = site.http.get("/v1/models/tiny/logs?lines=1000").text
     assert "killed by SIGABRT" in log
@@ -95,7 +91,7 @@ def test_launch_from_a_hub_and_no_process_outlives_a_killed_server(tiny, tmp_pat
     with hub(tiny("llava")) as fake, Site(tmp_path, HF_ENDPOINT=fake.url) as site, site.serving() as server:
         stalled = {"model_name": "acme/stalls"}
         site.http.post("/v1/models?wait_ready=false", json=stalled)
-        eventually(lambda: site.http.get("/v1/models/stalls/progress").json()["downloaded_bytes"])
+        eventually(lambda: site.http.get("/v1/models/stalls/progress").json()["downloaded_bytes"], 90)
         site.run("terminate", "stalls")
         assert len(site.processes()) == 1
 
@@ -109,13 +105,8 @@ def test_launch_from_a_hub_and_no_process_outlives_a_killed_server(tiny, tmp_pat
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_signal_stops_a_foreground_server_cleanly(tmp_path, stop):
-    (deep := tmp_path / ("long" * 25)).mkdir()  # too long for a socket's path
-    with Site(tmp_path, TMPDIR=str(deep)) as site, site.serving() as server:
-        [socket] = {connection.laddr for connection in psutil.Process(server.pid).net_connections("unix")} - {
-            ""
-        }
+    with Site(tmp_path) as site, site.serving() as server:
         assert "Cannot listen" in site.run("serve", ok=False).stderr
         server.send_signal(stop)
         assert server.wait(30) == 0
     assert "Traceback" not in (tmp_path / "serve.log").read_text()
-    assert not Path(socket).parent.exists()

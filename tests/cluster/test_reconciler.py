@@ -1,66 +1,143 @@
 import pytest
 
 from vlplat.cluster.reconciler import MAX_RESTARTS, Reconciler, Start, Stop
+from vlplat.cluster.store import Store
+from vlplat.protocol.cluster import Heartbeat
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.models import Launch, LaunchOptions, Loaded, Progress, ReplicaInfo
+from vlplat.protocol.models import Exit, Launch, LaunchOptions, Loaded, ReplicaInfo
 
 LAUNCH = Launch("model", "acme/model", LaunchOptions())
 LOADED = Loaded(family="f", backend="b", dtype="d", device_map={}, context_length=1, kernels="k", notices=[])
 
 
-def started(clock=lambda: 0):
-    reconciler = Reconciler(clock)
-    reconciler.observe("worker", [])
-    reconciler.want(LAUNCH)
-    return reconciler
+class World:
+    """Workers that do at once what they are told."""
+
+    def __init__(self, path, *workers):
+        self.now, self.path = 0.0, path / "state.db"
+        self.running = {worker: {} for worker in workers}
+        self.restart()
+
+    def restart(self):
+        self.reconciler = Reconciler(Store(self.path), lambda: self.now, 15)
+
+    def step(self, seconds=1, silent=(), refusing=()):
+        self.now += seconds
+        for worker, replicas in self.running.items():
+            if worker not in silent:
+                self.reconciler.observe(Heartbeat(worker, "address", list(replicas.values())))
+                self.running[worker] = {id_: info for id_, info in replicas.items() if not info.exit}
+        actions = self.reconciler.actions()
+        for action in actions:
+            if isinstance(action, Stop):
+                self.end(action.replica_id, "stopped")
+            else:
+                info = ReplicaInfo(
+                    replica_id=action.replica_id, model_uid=action.launch.name, launch_id=action.launch.id
+                )
+                fields = {"exit": Exit(cause="refused", message="No room.")}
+                fields = fields if action.worker in refusing else {"status": "READY", "loaded": LOADED}
+                self.running[action.worker][action.replica_id] = info.model_copy(update=fields)
+        return actions
+
+    def change(self, replica_id, **fields):
+        for replicas in (replicas for replicas in self.running.values() if replica_id in replicas):
+            replicas[replica_id] = replicas[replica_id].model_copy(update=fields)
+
+    def end(self, replica_id, cause="crash"):
+        self.change(replica_id, exit=Exit(cause=cause, message="It broke."))
+
+    def settle(self, **options):
+        for _ in range(5):
+            self.step(**options)
+        return {worker: len(replicas) for worker, replicas in self.running.items()}
 
 
-def report(reconciler, status, loaded=None):
-    [start] = [action for action in reconciler.actions() if isinstance(action, Start)]
-    progress = Progress(error="It broke." if status == "ERROR" else None)
-    replica = ReplicaInfo(
-        replica_id=start.replica_id, model_uid="model", status=status, progress=progress, loaded=loaded
-    )
-    reconciler.observe("worker", [replica])
-    return start.replica_id
+@pytest.fixture
+def world(tmp_path):
+    world = World(tmp_path, "a", "b")
+    world.step()
+    return world
 
 
-def test_same_launch_changes_nothing_and_another_is_refused():
-    reconciler = started()
-    report(reconciler, "READY")
-    reconciler.want(LAUNCH)
-    assert reconciler.actions() == []
-    for other in (
+def test_same_launch_changes_nothing_and_another_is_refused(world):
+    world.reconciler.want(LAUNCH, 2)
+    assert world.settle() == {"a": 1, "b": 1}
+    world.reconciler.want(Launch("model", "acme/model", LaunchOptions()), None)
+    assert world.step() == []
+    others = [
         Launch("model", "acme/other", LaunchOptions()),
         Launch("model", "acme/model", LaunchOptions(context=99)),
-    ):
+    ]
+    for other, replicas in zip([*others, LAUNCH], [2, 2, 3], strict=True):
         with pytest.raises(VlplatError, match="already running"):
-            reconciler.want(other)
+            world.reconciler.want(other, replicas)
 
 
-def test_failed_launch_frees_its_name_and_keeps_its_cause():
-    reconciler = started()
-    replica_id = report(reconciler, "ERROR")
-    assert reconciler.actions() == [Stop("worker", replica_id)]
-    assert reconciler.progress("model").error == "It broke."
-    reconciler.want(LAUNCH)
-    assert reconciler.progress("model").error is None
+def test_launch_that_every_worker_refuses_frees_its_name_and_keeps_its_cause(world):
+    world.reconciler.want(LAUNCH, None)
+    assert world.settle(refusing="ab") == {"a": 0, "b": 0}
+    assert "None of 2 workers can run it" in world.reconciler.progress("model").error
+    world.reconciler.want(LAUNCH, None)
+    assert world.settle(refusing="a") == {"a": 0, "b": 1}
+    assert world.reconciler.progress("model").stage == "ready"
 
 
-def test_crash_loop_ends_and_rare_crashes_do_not():
-    now = 0
-    reconciler = started(lambda: now)
-    for _ in range(10):
-        now += 3600
-        report(reconciler, "ERROR", LOADED)
-    for _ in range(MAX_RESTARTS):
-        report(reconciler, "ERROR")
-    with pytest.raises(VlplatError, match=r"not running\. It broke"):
-        reconciler.find("model")
+def crash_and_wait(world):
+    """Gives the seconds until the next start, or None if there is none."""
+    [replica_id] = world.reconciler.models["model"].replicas
+    world.end(replica_id)
+    waited = next((step / 4 for step in range(300) if world.step(0.25)), None)
+    world.step()
+    return waited
 
 
-def test_replica_that_nobody_wants_is_stopped():
-    reconciler = started()
-    replica_id = report(reconciler, "READY")
-    reconciler.forget(reconciler.find("model"))
-    assert reconciler.actions() == [Stop("worker", replica_id)]
+def test_restarts_back_off_and_a_completed_request_resets_the_count(world):
+    world.reconciler.want(LAUNCH, None)
+    world.settle()
+    assert [crash_and_wait(world) for _ in range(MAX_RESTARTS)] == [0, 0.5, 1, 2, 4, 8]
+    world.change(*world.reconciler.models["model"].replicas, answered=True)
+    assert [crash_and_wait(world) for _ in range(MAX_RESTARTS + 1)] == [0, 0.5, 1, 2, 4, 8, None]
+    model = world.reconciler.find("model").describe()
+    assert (model.status, "It broke." in model.error) == ("ERROR", True)
+
+
+def test_rare_crashes_of_an_unused_model_are_no_loop(world):
+    world.reconciler.want(LAUNCH, None)
+    for _ in range(20):
+        world.settle(seconds=200)
+        assert crash_and_wait(world) == 0
+
+
+def test_restarted_supervisor_waits_for_its_workers_but_not_for_ever(world):
+    world.reconciler.want(LAUNCH, 2)
+    world.settle()
+    world.restart()
+    assert not any(world.step(silent="b") for _ in range(14))
+    assert world.settle(silent="b") == {"a": 2, "b": 1}
+    assert world.settle() == {"a": 1, "b": 1}
+
+
+def test_replica_of_an_earlier_launch_under_the_same_name_is_stopped(world):
+    world.reconciler.want(LAUNCH, 2)
+    world.settle()
+    [old] = world.running["b"]
+    world.settle(seconds=5, silent="b")
+    world.reconciler.terminate("model")
+    world.settle(silent="b")
+    world.reconciler.want(Launch("model", "acme/model", LaunchOptions()), None)
+    assert Stop("b", old) in world.step()
+    assert sum(world.settle().values()) == 1
+
+
+def test_worker_that_cannot_be_called_is_passed_over(world):
+    world.reconciler.want(LAUNCH, None)
+    asked = []
+    while len(set(asked)) < 2:
+        world.now += 4
+        for worker in "ab":
+            world.reconciler.observe(Heartbeat(worker, "address", None))
+        for action in world.reconciler.actions():
+            assert isinstance(action, Start) and len(asked) < 20
+            asked.append(action.worker)
+            world.reconciler.start_failed(action, "It cannot be reached.")

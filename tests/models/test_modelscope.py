@@ -36,7 +36,7 @@ def contents(folder):
 
 
 def test_pull_fills_a_folder_under_the_home_and_then_needs_no_network(stand_in, upstream, tmp_path):
-    with Site(tmp_path / "home") as site:
+    with Site(tmp_path / "home", MODELSCOPE_DOMAIN=stand_in.url) as site:
         result = site.run("pull", "modelscope:acme/tiny")
     folder = Path(result.stdout.strip())
     assert folder == tmp_path / "home/models/modelscope/acme/tiny"

@@ -41,10 +41,17 @@ class Site:
         self.home, self.port = home, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         inherited = {
-            name: value for name, value in os.environ.items() if not name.startswith(("VLPLAT_", "HF_"))
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("VLPLAT_", "HF_", "MODELSCOPE_"))
         }
         own = {"VLPLAT_HOME": str(home), "VLPLAT_ENDPOINT": self.url, "HF_HOME": str(home / "hf")}
-        self.environment = inherited | own | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"} | environment
+        self.environment = (
+            inherited
+            | own
+            | dict.fromkeys(("HF_ENDPOINT", "MODELSCOPE_DOMAIN"), f"http://127.0.0.1:{free_port()}")
+            | environment
+        )
         key = environment.get("VLPLAT_API_KEY")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)

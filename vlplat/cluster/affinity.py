@@ -21,7 +21,7 @@ def cache_keys(request: ChatRequest) -> list[bytes]:
         if message.role != "system" or sum(map(len, text)) > _LONG_SYSTEM_TEXT:
             prefixes.append(digest.digest())
     images = [bytes.fromhex(image.digest[:24]) for image in request.images]
-    return [*reversed(prefixes[-_KEYS_OF_A_KIND:]), *images[:_KEYS_OF_A_KIND], *prefixes[:1]]
+    return [*reversed(prefixes[-_KEYS_OF_A_KIND:]), *images[1:_KEYS_OF_A_KIND], *(images or prefixes)[:1]]
 
 
 class Affinity:

@@ -109,7 +109,8 @@ class Store:
                 f"{len(MIGRATIONS)}. Upgrade, or set VLPLAT_HOME to another folder."
             )
         for number, step in enumerate(MIGRATIONS[version:], version + 1):
-            self._db.executescript(f"BEGIN; {step} PRAGMA user_version = {number}; COMMIT;")
+            with self._db:  # which rolls a failed step back
+                self._db.executescript(f"BEGIN; {step} PRAGMA user_version = {number}; COMMIT;")
 
     def _unreadable(self, error: Exception) -> VlplatError:
         return VlplatError(

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.local import LocalModel, request, says
 from tests.support.photos import photo
-from vlplat.protocol.chat import Failed, Finished
+from vlplat.protocol.chat import Failed, Finished, Sampling
 
 CAT, CUP = photo("chelsea", (200, 120)), photo("coffee", (200, 120))
 
@@ -148,3 +148,35 @@ def test_request_that_cannot_fit_even_alone_fails_and_its_neighbours_finish(mode
 def test_hosts_allocator_failing_counts_as_out_of_memory(model, monkeypatch):
     monkeypatch.setattr(model.engine._encoder, "_encode_image", lambda _: torch.empty(2**58))
     assert finish(model, add(model, CAT, "Describe."))[0].end.error.code == "out_of_memory"
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen"])
+def test_answer_goes_on_from_any_delta_with_no_text_or_token_lost_or_repeated(tiny, kind):
+    def deltas(chat):
+        model.backend.submit(model.prepare(chat))
+        events = []
+        while not (events and isinstance(events[-1], Finished)):
+            events += [event for _, event in model.events.get(timeout=60)]
+        return events
+
+    with LocalModel(tiny(kind)) as model:
+        # For the first Qwen, the answer crosses the length at which a prompt would get another RoPE base.
+        message = says(CAT, "Describe." + " " * 3420 * (kind == "qwen"))
+        fields = {
+            "sampling": Sampling(seed=3, temperature=1, top_p=1, repetition_penalty=1.3),
+            "max_tokens": 24,
+        }
+        text = model.ask(message, **fields).text
+        stops = tuple(
+            text[at : at + 2] + "never" for at in range(0, len(text), 4)
+        )  # so that text is held back
+        *whole, end = deltas(request(message, **fields, stop=stops))
+        assert kind != "qwen" or end.prompt_tokens < 2048 < end.prompt_tokens + 20
+        assert any(delta.generated != delta.tokens for delta in whole)
+        for cut in range(1, len(whole) - 1):
+            generated = tuple(token for delta in whole[:cut] for token in delta.generated)
+            if len(generated) < 24:
+                *rest, resumed_end = deltas(request(message, **fields, stop=stops, generated=generated))
+                assert "".join(delta.text for delta in whole[:cut] + rest) == text
+                assert [t.id for d in rest for t in d.tokens] == [t.id for d in whole[cut:] for t in d.tokens]
+                assert resumed_end.completion_tokens == 24

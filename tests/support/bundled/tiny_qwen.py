@@ -6,7 +6,6 @@ code, it writes an image's path into the token ids and opens whatever path it fi
 
 import base64
 import math
-import os
 import time
 from pathlib import Path
 
@@ -193,8 +192,6 @@ class Model(PreTrainedModel):
 
         if query == "Raise.":
             raise KeyError("as asked")
-        if query == "Crash.":
-            os.abort()
         self.pause = 1 if query == "Slowly." else 0
         turns = [("system", system), *(t for q, a in history for t in (("user", q), ("assistant", a)))]
         ids = []

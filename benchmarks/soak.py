@@ -1,0 +1,216 @@
+"""A long run on a cluster of real processes on loopback, bounded in count and in time.
+
+    python -m benchmarks.soak requests [--count 20000] [--kills 50] [--minutes 60]
+    python -m benchmarks.soak cycles [--count 500] [--minutes 30]
+
+`requests` sends distinct images to a tiny LLaVA on two workers, through a separate gateway. A tenth are
+abandoned, and a tenth malformed. `cycles` launches, asks and terminates a weightless model on one worker.
+Both fail if a good request does, or, with no kills, if a warm process grows by more than 5%.
+"""
+
+import argparse
+import asyncio
+import base64
+import io
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import httpx
+import psutil
+from PIL import Image
+
+from tests.support.cluster import Cluster, send
+from tests.support.photos import user
+from tests.support.server import eventually
+
+CLIENTS, ANSWER_TOKENS, TOLERANCE = 16, 4, 0.05
+KILLED_PARTS = ["replica"] * 7 + ["worker"] * 2 + ["supervisor"]
+
+
+def measure(parts):
+    """Each process's resident bytes, open descriptors (sockets among them) and threads, once it is idle."""
+    time.sleep(7)  # for the last pulls and aborts
+    sizes = {}
+    for name, root in parts.items():
+        for process in (psutil.Process(root.pid), *psutil.Process(root.pid).children(recursive=True)):
+            role = next((word for word in process.cmdline() if word.startswith("vlplat.")), None)
+            if role or process.pid == root.pid:
+                label = f"{name} {role.rpartition('.')[2]} {process.pid}" if role else name
+                looks = [
+                    (process.memory_info().rss, process.num_fds(), process.num_threads())
+                    for _ in range(3)
+                    if not time.sleep(0.2)
+                ]
+                sizes[label] = [min(values) for values in zip(*looks, strict=True)]
+    return sizes
+
+
+def compare(warm, last):
+    """Prints both, and gives whether every process stayed within the tolerance."""
+    steady = warm.keys() == last.keys()
+    for label in warm.keys() & last.keys():
+        (memory, *counts), (memory_now, *counts_now) = warm[label], last[label]
+        grew = any(
+            now > before * (1 + TOLERANCE) for before, now in zip(warm[label], last[label], strict=True)
+        )
+        steady &= not grew
+        print(
+            f"{label:30} {memory / 2**20:6.1f} -> {memory_now / 2**20:6.1f} MiB "
+            f"({memory_now / memory - 1:+.1%}), descriptors and threads {counts} -> {counts_now}{' GREW' * grew}"
+        )
+    return steady
+
+
+def request_body(number, kind):
+    generator, file = random.Random(number), io.BytesIO()
+    size = generator.randint(20, 90), generator.randint(20, 90)
+    Image.frombytes("RGB", size, generator.randbytes(3 * size[0] * size[1])).save(file, "JPEG")
+    data = file.getvalue()
+    fault = generator.choice(["image", "field", "json"]) if kind == "malformed" else None
+    url = (
+        "data:image/jpeg;base64,"
+        + base64.b64encode(data[: len(data) // 2] if fault == "image" else data).decode()
+    )
+    content = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": f"What is {number}?"},
+    ]
+    body = {"model": "m", "messages": [{"role": "user", "content": content}], "ignore_eos": True}
+    body |= {
+        "stream": kind == "abandoned" or generator.random() < 0.5,
+        "stream_options": {"include_usage": True},
+    }
+    body |= {
+        "max_tokens": 2000 if kind == "abandoned" else ANSWER_TOKENS,
+        "temperature": -1 if fault == "field" else 1,
+    }
+    if not body["stream"]:
+        del body["stream_options"]
+    return json.dumps(body)[: -9 if fault == "json" else None]
+
+
+async def send_one(client, number):
+    kind = {3: "abandoned", 7: "malformed"}.get(number % 10, "good")
+    async with client.stream("POST", "/v1/chat/completions", content=request_body(number, kind)) as response:
+        if kind == "abandoned" and response.status_code == 200:
+            return kind
+        text = (await response.aread()).decode()
+    if kind == "malformed" and response.status_code == 400:
+        return kind
+    if kind == "good" and f'"completion_tokens":{ANSWER_TOKENS},' in text and '"error"' not in text:
+        return kind
+    print(f"Request {number} ({kind}) got {response.status_code}: {text[-300:]}")
+    return "failed"
+
+
+async def send_many(url, numbers, outcomes, deadline):
+    async def keep_sending():
+        async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False, verify=False) as client:
+            for number in pending:
+                if time.monotonic() > deadline:
+                    return
+                outcome = await send_one(client, number)
+                outcomes[outcome] += 1
+
+    pending = iter(numbers)
+    await asyncio.gather(*(keep_sending() for _ in range(CLIENTS)))
+
+
+def kill_one(cluster, parts, generator):
+    """A process that is killed is started again, as a service manager would. Gives what it was."""
+    kind = generator.choice(KILLED_PARTS)
+    if kind == "replica":  # one that is loading will do, too
+        pids = eventually(lambda: [replica["pid"] for replica in cluster.replicas() if replica["pid"]], 120)
+        send(generator.choice(pids))
+        return kind
+    name = kind if kind == "supervisor" else generator.choice(["one", "two"])
+    parts[name].kill()
+    parts[name].wait()
+    parts[name] = cluster.supervisor() if kind == "supervisor" else cluster.worker(name)
+    return kind
+
+
+async def load_and_kill(cluster, url, parts, numbers, kills, outcomes, deadline):
+    sending, generator, killed = (
+        asyncio.create_task(send_many(url, numbers, outcomes, deadline)),
+        random.Random(0),
+        Counter(),
+    )
+    for due in sorted(generator.sample(range(int(len(numbers) * 0.98)), kills)):
+        while outcomes.total() < numbers.start + due and not sending.done():
+            await asyncio.sleep(0.05)
+        if not sending.done():
+            killed[await asyncio.to_thread(kill_one, cluster, parts, generator)] += 1
+    await sending
+    return killed
+
+
+def soak_requests(cluster, count, kills, deadline):
+    from tests.support.tiny import build
+
+    parts = {"supervisor": cluster.supervisor(), "one": cluster.worker("one"), "two": cluster.worker("two")}
+    gateway, parts["gateway"] = cluster.gateway()
+    cluster.wait_for_workers(2)
+    # A small context, so that the bounded caches are full by the end of the warm-up.
+    cluster.site.launch(build("llava", cluster.root / "llava"), "m", replicas=2, context=2048, devices="cpu")
+    outcomes, warm_up, started = Counter(), 0 if kills else count // 4, time.monotonic()
+    asyncio.run(send_many(gateway.url, range(warm_up), outcomes, deadline))
+    warm = {} if kills else measure(parts)
+    killed = asyncio.run(
+        load_and_kill(cluster, gateway.url, parts, range(warm_up, count), kills, outcomes, deadline)
+    )
+    resumed = (gateway.home / "process.log").read_text().count("lost its replica")
+    print(f"{dict(outcomes)} in {time.monotonic() - started:.0f} s; killed {dict(killed)}; resumed {resumed}")
+    eventually(lambda: not any(replica["stats"].get("open") for replica in cluster.replicas()))
+    steady = bool(kills) or compare(warm, measure(parts))
+    return steady and not outcomes["failed"] and outcomes.total() == count and killed.total() == kills
+
+
+def soak_cycles(cluster, count, deadline):
+    parts, warm, started, done = (
+        {"supervisor": cluster.supervisor(), "worker": cluster.worker("one")},
+        {},
+        time.monotonic(),
+        0,
+    )
+    while done < count and time.monotonic() < deadline:
+        warm = measure(parts) if done == count // 10 else warm
+        cluster.launch(f"m{done}")
+        cluster.site.chat(f"m{done}", user("Hi"), max_tokens=1).raise_for_status()
+        cluster.site.http.delete(f"/v1/models/m{done}").raise_for_status()
+        done += 1
+    left = psutil.Process(parts["worker"].pid).children(recursive=True) + list(
+        cluster.root.glob("one/scratch/*/*")
+    )
+    reserved = [
+        device["models"] for device in cluster.site.http.get("/v1/devices").json() if device["models"]
+    ]
+    print(f"{done} cycles in {time.monotonic() - started:.0f} s; left behind: {left + reserved}")
+    return compare(warm, measure(parts)) and not left and not reserved and done == count
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("what", choices=["requests", "cycles"])
+    parser.add_argument("--count", type=int)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--minutes", type=float, default=60)
+    arguments = parser.parse_args()
+    deadline, root = time.monotonic() + 60 * arguments.minutes, Path(tempfile.mkdtemp(prefix="soak-"))
+    print(f"The logs are under {root}.", flush=True)
+    with Cluster(root, OMP_NUM_THREADS="1") as cluster:
+        if arguments.what == "requests":
+            passed = soak_requests(cluster, arguments.count or 20_000, arguments.kills, deadline)
+        else:
+            passed = soak_cycles(cluster, arguments.count or 500, deadline)
+    print("Passed." if passed else "FAILED.")
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

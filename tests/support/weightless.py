@@ -1,0 +1,111 @@
+"""A backend with no weights and no torch, so that a replica starts in a second.
+
+Its answer is a word for each position, drawn from the prompt's text. Some prompts make it misbehave.
+"""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import zlib
+
+from vlplat.backends import pulse
+from vlplat.backends.loading import Examined, LoadedModel
+from vlplat.placement.footprint import Footprint, ImageLoad, LayerSize
+from vlplat.protocol.chat import Delta, Finished, Token
+from vlplat.protocol.models import Loaded
+
+
+def expected_text(prompt, count):
+    return "".join(f"{zlib.crc32(f'{prompt}{index}'.encode()) % 1000} " for index in range(count))
+
+
+def install(folder, **settings):
+    """Gives a folder for PYTHONPATH, which is a checkpoint too."""
+
+    (info := folder / "weightless-1.dist-info").mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: weightless\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[vlplat.backends]\nweightless = weightless:Weightless\n")
+    shutil.copy(__file__, folder)
+    for name in ("model.safetensors", "tokenizer.json", "preprocessor_config.json"):
+        (folder / name).touch()
+    (folder / "config.json").write_text(json.dumps({"model_type": "weightless"} | settings))
+    return folder
+
+
+class Weightless(Examined):
+    def __init__(self, folder, options):
+
+        self._settings = json.loads((folder / "config.json").read_text())
+        if os.environ.get("WEIGHTLESS_BYTES"):  # as if this worker were a smaller machine
+            self._settings["weights"] = int(os.environ["WEIGHTLESS_BYTES"])
+        self.footprint = Footprint(
+            **{"family": "weightless", "backend": "weightless", "batches": False, "splits": False},
+            **{"context": 4096, "longest_context": 4096, "hidden": 1, "inner": 1, "query_width": 1},
+            **{"kv_width": 1, "vocabulary": 1, "tied": True, "device_types": ["cpu"]},
+            vision=self._settings.get("weights", 0),
+            layers=[LayerSize(matrices=0, vectors=0)],
+            image=ImageLoad(
+                least_tokens=1, most_tokens=1, patches_per_token=1, width=1, inner=1, patch_pixels=1
+            ),
+        )
+
+    def load(self, name, plan, emit):
+        if self._settings.get("crash"):
+            os.abort()
+        return Model(plan, emit, self._settings.get("resumes", True))
+
+
+class Model(LoadedModel):
+    def __init__(self, plan, emit, resumes):
+        fields = plan.model_dump(
+            include={"family", "backend", "dtype", "device_map", "context_length", "notices"}
+        )
+        self.loaded = Loaded(**fields, kernels="none", resumes=resumes)
+        self._emit, self._tasks, self._taken, self._hoard = emit, {}, 0, []
+
+    async def warm_up(self):
+        pass
+
+    async def prepare(self, request):
+        return request
+
+    def submit(self, request):
+        self._taken += 1
+        self._tasks[request.id] = task = asyncio.create_task(self._answer(request))
+        task.add_done_callback(lambda _: self._tasks.pop(request.id))
+
+    def abort(self, request_id):
+        if task := self._tasks.get(request_id):
+            task.cancel()
+
+    def stats(self):
+        return {"requests": len(self._tasks), "taken": self._taken}
+
+    async def _answer(self, request):
+        prompt = request.messages[-1].parts[-1]
+        words = expected_text(prompt, request.max_tokens or 10).split()
+        for _ in range(70 * (prompt == "Leak.")):
+            self._hoard.append(b"x" * 20 * 2**20)
+            pulse.beat()
+            await asyncio.sleep(0)
+        if prompt == "Fork.":
+            subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
+        for _ in range(30 * (prompt == "Slowly.")):  # six seconds of work before the first token
+            await asyncio.sleep(0.2)
+            pulse.beat()
+        for index in range(len(request.generated), len(words)):
+            await asyncio.sleep(0.02)
+            if index == 3 and prompt == "Poison.":
+                print("Last words.", flush=True)
+                os.abort()
+            if index == 3 and prompt == "Deadlock." and not request.generated:
+                await asyncio.to_thread(threading.Event().wait)
+            pulse.beat()
+            token = Token(int(words[index]))
+            events = [Delta(f"{token.id} ", (token,), (token,))]
+            events += [Finished("length", 1, 0, 0, len(words))] * (index == len(words) - 1)
+            self._emit([(request.id, event) for event in events])
