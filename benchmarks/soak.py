@@ -150,6 +150,10 @@ async def load_and_kill(cluster, url, parts, numbers, kills, outcomes, deadline)
     return killed
 
 
+def wait_until_idle(cluster):
+    eventually(lambda: not any(replica["stats"].get("open") for replica in cluster.replicas()))
+
+
 def soak_requests(cluster, count, kills, deadline):
     from tests.support.tiny import build
 
@@ -160,13 +164,14 @@ def soak_requests(cluster, count, kills, deadline):
     cluster.site.launch(build("llava", cluster.root / "llava"), "m", replicas=2, context=2048, devices="cpu")
     outcomes, warm_up, started = Counter(), 0 if kills else count // 4, time.monotonic()
     asyncio.run(send_many(gateway.url, range(warm_up), outcomes, deadline))
+    wait_until_idle(cluster)
     warm = {} if kills else measure(parts)
     killed = asyncio.run(
         load_and_kill(cluster, gateway.url, parts, range(warm_up, count), kills, outcomes, deadline)
     )
     resumed = (gateway.home / "process.log").read_text().count("lost its replica")
     print(f"{dict(outcomes)} in {time.monotonic() - started:.0f} s; killed {dict(killed)}; resumed {resumed}")
-    eventually(lambda: not any(replica["stats"].get("open") for replica in cluster.replicas()))
+    wait_until_idle(cluster)
     steady = bool(kills) or compare(warm, measure(parts))
     return steady and not outcomes["failed"] and outcomes.total() == count and killed.total() == kills
 
@@ -179,7 +184,9 @@ def soak_cycles(cluster, count, deadline):
         0,
     )
     while done < count and time.monotonic() < deadline:
-        warm = measure(parts) if done == count // 10 else warm
+        if done == count // 10:
+            cluster.site.http.get("/v1/devices")  # as below
+            warm = measure(parts)
         cluster.launch(f"m{done}")
         cluster.site.chat(f"m{done}", user("Hi"), max_tokens=1).raise_for_status()
         cluster.site.http.delete(f"/v1/models/m{done}").raise_for_status()
