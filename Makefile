@@ -11,7 +11,7 @@ run: $(READY)
 	@echo "The server is still running. Stop it with: $(BIN)/vlplat shutdown"
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -61,7 +61,7 @@ def compare(warm, last):
         steady &= not grew
         print(
             f"{label:30} {memory / 2**20:6.1f} -> {memory_now / 2**20:6.1f} MiB "
-            f"({memory_now / memory - 1:+.1%}), descriptors and threads {counts} -> {counts_now}{' GREW' * grew}"
+            f"({memory_now / memory - 1:+.1%}), descriptors, threads {counts} -> {counts_now}{' !' * grew}"
         )
     return steady
 

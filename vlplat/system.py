@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import faulthandler
+import math
 import os
 import platform
 import re
@@ -107,13 +108,15 @@ def ask_for_stacks(pid: int) -> bool:
 
 
 def work_done(pid: int) -> float:
-    """A number that changes while a process computes, or waits for a disk."""
+    """The processor seconds of a process and its descendants; infinite while one waits for a disk."""
+    seconds = 0.0
     with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        return (
-            time.monotonic() if process.status() == psutil.STATUS_DISK_SLEEP else sum(process.cpu_times()[:2])
-        )
-    return 0.0
+        for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                seconds += (
+                    math.inf if process.status() == psutil.STATUS_DISK_SLEEP else sum(process.cpu_times()[:4])
+                )
+    return seconds
 
 
 def count_oom_kills(root: Path = Path("/")) -> int:
@@ -124,8 +127,10 @@ def count_oom_kills(root: Path = Path("/")) -> int:
 
 
 def follow_parent() -> None:
-    """End this helper process when its parent ends, however that happens, and not on Ctrl-C."""
+    """End this helper process when its parent ends, however that happens, and not with its terminal."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     parent = psutil.Process(os.getppid())
 
     def watch() -> None:

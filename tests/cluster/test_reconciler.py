@@ -141,3 +141,32 @@ def test_worker_that_cannot_be_called_is_passed_over(world):
             assert isinstance(action, Start) and len(asked) < 20
             asked.append(action.worker)
             world.reconciler.start_failed(action, "It cannot be reached.")
+
+
+def test_crash_is_mended_on_a_full_disk(world):
+    world.reconciler.want(LAUNCH, None)
+    world.settle()
+    world.reconciler._store._db.execute("PRAGMA query_only = true")
+    assert crash_and_wait(world) == 0
+
+
+def test_launch_that_a_restart_interrupted_is_kept_through_a_refusal(world):
+    world.reconciler.want(LAUNCH, None)
+    world.restart()
+    world.settle(refusing="ab")
+    assert "No room." in world.reconciler.find("model").describe().error
+    assert sum(world.settle(seconds=10).values()) == 1
+
+
+def test_any_replicas_completed_request_resets_the_count_and_one_incident_has_no_delay(world):
+    world.reconciler.want(LAUNCH, 8)
+    world.settle()
+    model = world.reconciler.models["model"]
+    for replica_id in list(model.replicas):
+        world.end(replica_id)
+    assert len(world.step()) == model.crashes == 8
+    world.step()
+    world.reconciler.observe(
+        Heartbeat("a", "address", None, vitals={id_: {"completed": 9} for id_ in world.running["a"]})
+    )
+    assert model.crashes == 0

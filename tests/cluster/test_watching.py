@@ -130,6 +130,18 @@ def test_answer_that_outlasts_the_drain_ends_in_an_error_when_its_model_is_termi
     assert "terminated" in stream.finish().error["message"]
 
 
+def test_answer_that_outlasts_the_drain_moves_on_with_no_death_laid_to_it(cluster):
+    cluster.launch(replicas=2, max_queue=1)
+    streams = [Stream(cluster.site, f"Epic {number}", max_tokens=420) for number in range(2)]
+    cluster.site.http.patch("/v1/models/m", json={"replicas": 1})
+    assert [stream.finish().text for stream in streams] == [expected_text(f"Epic {n}", 420) for n in range(2)]
+    log = (cluster.site.home / "process.log").read_text()
+    assert sorted((f"{s.id} moves" in log, f"{s.id} lost" in log) for s in streams) == [
+        (False, False),
+        (True, False),
+    ]
+
+
 def test_scaling_past_what_fits_fails_and_keeps_what_runs(cluster):
     cluster.launch()
     pids = cluster.ready(1)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from vlplat.backends import hardware
+from vlplat.backends import hardware, pulse
 from vlplat.backends.answer import Answer
 from vlplat.backends.audit import check_copies
 from vlplat.backends.base import Job, Setup
@@ -136,6 +136,7 @@ class Runtime(LoadedModel):
         for image in request.images:  # in turn, so that a request with many does not hold every thread
             limit = image_limit(image.low_detail, count, budget)
             images.append(await run(self._image_threads, self._images.prepare, image, limit, count == 1))
+            pulse.beat()
         prompt = await run(self._text_threads, self._prompt, request.messages, images)
         if not prompt.token_ids:
             raise VlplatError("The messages hold no text and no image. Send some.", param="messages")

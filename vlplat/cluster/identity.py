@@ -1,6 +1,5 @@
 """What a home holds for its processes: the cluster's token, and the locks that keep it to one server."""
 
-import hashlib
 import itertools
 import os
 import secrets
@@ -14,12 +13,22 @@ from filelock import FileLock, Timeout
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
 
+_SHORTEST_TOKEN = 16
+
 
 def cluster_token() -> str:
-    """VLPLAT_TOKEN, or else the home's own, which is made on first use."""
-    if token := os.environ.get("VLPLAT_TOKEN", "").strip():
-        return token
-    path = _writable_home() / "cluster-token"
+    """VLPLAT_TOKEN, or else the home's own."""
+    token = os.environ.get("VLPLAT_TOKEN", "").strip() or _made_once("cluster-token")
+    if len(token) < _SHORTEST_TOKEN:
+        raise VlplatError(
+            f"A short token can be guessed. Give VLPLAT_TOKEN {_SHORTEST_TOKEN} characters or more."
+        )
+    return token
+
+
+def _made_once(name: str) -> str:
+    """A random text that the home keeps, for its owner's eyes."""
+    path = _writable_home() / name
     with FileLock(f"{path}.lock"):
         if not path.is_file() or not path.read_text().strip():
             path.touch(0o600)
@@ -46,7 +55,7 @@ def sole_supervisor() -> Iterator[None]:
 @contextmanager
 def worker_name() -> Iterator[str]:
     """The same after a restart, and different for workers that run side by side."""
-    home = hashlib.sha256(bytes(_writable_home())).hexdigest()[:6]
+    home = _made_once("home-id")[:6]
     for slot in itertools.count():
         lock = FileLock(settings.home() / f"worker-{slot}.lock")
         try:

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import hmac
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -75,26 +76,31 @@ class SupervisorLink:
     def __init__(self, locate: Locate) -> None:
         self._locate = locate
         self._peer: Peer | None = None
-        self._locating = asyncio.Lock()
+        self._locating: asyncio.Task[str] | None = None
 
-    async def connect(self) -> Peer:
-        async with self._locating:
-            if self._peer is None:
-                self._peer = Peer(await self._locate(), SUPERVISOR)
-            return self._peer
+    async def _connect(self) -> Peer:
+        """Callers share one search."""
+        if self._peer is None:
+            if self._locating is None or self._locating.done():
+                self._locating = asyncio.ensure_future(self._locate())
+                self._locating.add_done_callback(lambda task: task.cancelled() or task.exception())
+            address = await asyncio.shield(self._locating)
+            self._peer = self._peer or Peer(address, SUPERVISOR)
+        return self._peer
 
     async def call(self, method: str, *arguments: object, seconds: float | None = 10.0) -> Any:
         """Raises a 503 where it cannot be reached."""
         try:
-            try:
-                return await (await self.connect()).call(method, *arguments, seconds=seconds)
-            except PeerAbsentError:  # it may be back, on another port
-                self._peer = None
-                return await (await self.connect()).call(method, *arguments, seconds=seconds)
-        except PeerGoneError as error:
-            self._peer = None
+            async with asyncio.timeout(seconds):
+                if known := self._peer:
+                    with suppress(PeerAbsentError):  # it may be back, on another port
+                        return await known.call(method, *arguments, seconds=None)
+                    self._peer = None if self._peer is known else self._peer
+                return await (await self._connect()).call(method, *arguments, seconds=None)
+        except (PeerGoneError, TimeoutError) as error:
+            self._peer, why = None, str(error) or f"no answer in {seconds:g} s"
             raise VlplatError(
-                f"The supervisor cannot be reached: {error}. Running models still answer; start it again to "
+                f"The supervisor cannot be reached: {why}. Running models still answer; start it again to "
                 "manage them.",
                 503,
                 "supervisor_unreachable",

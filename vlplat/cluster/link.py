@@ -96,11 +96,12 @@ class Link:
             if not isinstance(error, PeerGoneError):
                 logger.exception("Reading %s failed", ", ".join(self._lines))
             self.shun()
+            gone = error if isinstance(error, PeerGoneError) else PeerGoneError(repr(error))
             self.reader_id = (
                 uuid.uuid4().hex
             )  # a pull that we gave up on would still take the old one's events
             for line in (line for line in self._lines.values() if not line.lost.done()):
-                line.lost.set_result(gone := PeerGoneError(str(error)))
+                line.lost.set_result(gone)
                 line.events.put_nowait(gone)
         finally:
             self._pump, self._others = None, 0

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from vlplat.protocol.chat import Delta, Events, Failed
 from vlplat.protocol.errors import VlplatError
 
+MOVE_ON = "move_on"  # the code that sends a request to another replica, through no fault of its own
 LEASE_SECONDS = 60.0
 _PULLING_SECONDS = 3.0
 _FORGET_SECONDS = 86_400.0  # until then, a reader that was only paused can learn what became of its requests
@@ -68,12 +69,14 @@ class Outbox:
         events, reader.events = reader.events, []
         return events
 
+    def dismiss(self, request_ids: Iterable[str], why: str) -> None:
+        self.put([(id_, Failed(VlplatError(why, 503, MOVE_ON))) for id_ in request_ids])
+
     def expire(self) -> list[str]:
         """End the requests of readers that stopped pulling, and give their ids: a death cancels no call."""
         now = self._clock()
         orphans = [id_ for id_, reader in self._reader_of.items() if now - reader.last_seen > LEASE_SECONDS]
-        message = f"The answer went unread for {LEASE_SECONDS:g} s and was dropped. Send the request again."
-        self.put([(id_, Failed(VlplatError(message, 503, "replica_lost"))) for id_ in orphans])
+        self.dismiss(orphans, f"its answer went unread for {LEASE_SECONDS:g} s")
         self._readers = {
             id_: r
             for id_, r in self._readers.items()

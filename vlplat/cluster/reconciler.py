@@ -130,6 +130,11 @@ class Reconciler:
             for model in (model for model in self.models.values() if model.problem):
                 model.not_before = 0.0  # it may fit there
         worker.address, worker.last_seen = beat.address, self._clock()
+        for replica_id, model in worker.replicas.items():
+            before, now = (
+                vitals.get(replica_id, {}).get("completed", 0) for vitals in (worker.vitals, beat.vitals)
+            )
+            model.crashes = 0 if now > before else model.crashes
         worker.free_bytes, worker.leaving, worker.vitals = beat.free_bytes, beat.leaving, beat.vitals
         if beat.replicas is not None:
             listed, worker.strays = {info.replica_id for info in beat.replicas}, set()
@@ -190,8 +195,8 @@ class Reconciler:
                 f"{how.message} Launch it again to retry."
             )
             self._note(model, "ERROR", model.failure)
-        elif model.crashes > 1:
-            model.not_before = self._clock() + _back_off(model.crashes - 2)
+        elif model.crashes > model.wanted:  # all may die together, once, with no delay
+            model.not_before = self._clock() + _back_off((model.crashes - 1) // model.wanted - 1)
 
     def _remove(self, model: Deployment, replica_id: str) -> Replica:
         replica = model.replicas.pop(replica_id)
@@ -245,8 +250,10 @@ class Reconciler:
         counted = [replica for replica in model.replicas.values() if replica.counts]
         goal = 0 if model.terminating or model.failure or model.idle else model.wanted
         on_worker = Counter(replica.worker for replica in counted)
-        while len(counted) > goal:  # the least advanced first, then the crowded, then the newest
-            surplus = max(counted, key=lambda r: (r.ready_at is None, on_worker[r.worker], r.ready_at or 0))
+        while len(counted) > goal:  # the least advanced first, then the crowded, the idle, the newest
+            surplus = max(
+                counted, key=lambda r: (r.ready_at is None, on_worker[r.worker], r.info.idle, r.ready_at or 0)
+            )
             counted.remove(surplus)
             on_worker[surplus.worker] -= 1
             surplus.stopping, surplus.asked_at = True, None
@@ -273,7 +280,7 @@ class Reconciler:
             on_worker[name] += 1
 
     def _after_all_refused(self, model: Deployment) -> None:
-        """What has never worked is given up. What has is tried again, ever more slowly."""
+        """A launch that has never worked is given up, unless a restart interrupted it. Else it is retried."""
         if any(replica.counts and replica.info.status != "READY" for replica in model.replicas.values()):
             return  # the outcome is known once those have loaded
         (worker, reason), *others = model.refused.items()
@@ -281,7 +288,7 @@ class Reconciler:
             f"None of {len(others) + 1} workers can run it. {worker}: {reason}" if others else reason
         )
         model.refused = {}
-        if model.wanted == model.proven:
+        if model.wanted == model.proven or (model.restored and not model.proven):
             model.not_before, model.rounds = self._clock() + _back_off(model.rounds + 2), model.rounds + 1
         elif model.proven:  # it keeps as many as there is room for
             model.wanted, model.shortfall = model.proven, model.problem

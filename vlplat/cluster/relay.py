@@ -9,7 +9,7 @@ from dataclasses import replace
 from vlplat.cluster.actors import PeerAbsentError, PeerGoneError
 from vlplat.cluster.affinity import cache_keys
 from vlplat.cluster.link import Line, Link
-from vlplat.cluster.replica import DRAINING
+from vlplat.cluster.outbox import MOVE_ON
 from vlplat.cluster.router import WAIT_SECONDS, Router
 from vlplat.protocol.chat import ChatRequest, Delta, Event, Failed, Finished, Token
 from vlplat.protocol.cluster import Route
@@ -76,7 +76,7 @@ class Relay:
                         await line.call("isolate", attempt_id)
                     if end := await self._attempt(line, attempt_id, route):
                         return end
-                    give_up_at = now() + WAIT_SECONDS
+                    give_up_at, full = now() + WAIT_SECONDS, set()  # it goes on even where the queue is full
                 except PeerGoneError as error:  # before the request itself was delivered
                     if now() > give_up_at:
                         raise VlplatError(
@@ -90,18 +90,17 @@ class Relay:
                     if refusal.status == 429:
                         full.add(link)
                         continue
-                    if refusal.code != DRAINING:
+                    if refusal.code != MOVE_ON:
                         raise
                 link.shun()
         raise AssertionError
 
     async def _attempt(self, line: Line, attempt_id: str, route: Route) -> Finished | Failed | None:
         """None where the replica was lost, and the request can go on elsewhere."""
-        is_new = not self._accepted.is_set() and not self.deaths
+        request, accepted = replace(self._request, id=attempt_id, generated=tuple(self._generated)), False
         try:
-            await line.call(
-                "submit", replace(self._request, id=attempt_id, generated=tuple(self._generated)), is_new
-            )
+            await line.call("submit", request, not self._accepted.is_set() and not self.deaths)
+            accepted = True
             self._accepted.set()
             while isinstance(event := await line.events.get(), Delta):
                 self._observe(event)
@@ -110,32 +109,35 @@ class Relay:
             if isinstance(event, PeerGoneError):
                 raise event
             line.ended = True
-            if not (isinstance(event, Failed) and event.error.code == "replica_lost"):
+            if not (isinstance(event, Failed) and event.error.code == MOVE_ON):
                 return event
-            cause = event.error.message
-        except PeerAbsentError:
-            raise
+            logger.info("%s moves to another replica: %s", self._request.id, event.error)
         except PeerGoneError as error:
-            cause = str(error)
-        self._after_death(route, cause)
+            if isinstance(error, PeerAbsentError) and not accepted:
+                raise
+            self._count_death(route.info.id, error)
+        self._prepare_to_go_on(route)
         return None
 
-    def _after_death(self, route: Route, cause: str) -> None:
+    def _count_death(self, name: str, cause: PeerGoneError) -> None:
         self.deaths += 1
-        id_, name = self._request.id, route.info.id
-        logger.warning("%s lost its replica of %s (%d times now): %s", id_, name, self.deaths, cause)
+        logger.warning(
+            "%s lost its replica of %s (%d times now): %s", self._request.id, name, self.deaths, cause
+        )
         if self.deaths >= MAX_DEATHS:
             raise VlplatError(
-                f"The process of {name} died {self.deaths} times while it ran {id_}, the last time with "
-                "no other request, so it is not tried again. The model's events say how it died.",
+                f"The process of {name} died {self.deaths} times while it ran {self._request.id}, the last "
+                "time with no other request, so it is not tried again. The model's events say how it died.",
                 422,
                 "request_kills_replica",
             )
+
+    def _prepare_to_go_on(self, route: Route) -> None:
         if self._generated and not route.resumes:
             if self._streamed:
                 raise VlplatError(
-                    f"{name}'s process ended in mid-answer, and the {route.info.backend} backend cannot "
-                    "continue one. Send the request again.",
+                    f"{route.info.id}'s process ended in mid-answer, and the {route.info.backend} backend "
+                    "cannot continue one. Send the request again.",
                     503,
                     "replica_lost",
                 )

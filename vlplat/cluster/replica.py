@@ -17,7 +17,7 @@ from vlplat.backends import pulse
 from vlplat.backends.loading import Examined, LoadedModel, examine
 from vlplat.cluster.actors import actor_pool
 from vlplat.cluster.gate import Gate
-from vlplat.cluster.outbox import LEASE_SECONDS, Outbox
+from vlplat.cluster.outbox import LEASE_SECONDS, MOVE_ON, Outbox
 from vlplat.placement.footprint import Footprint
 from vlplat.protocol.chat import ChatRequest, Delta, Events, Finished
 from vlplat.protocol.cluster import Vitals
@@ -28,8 +28,8 @@ from vlplat.protocol.placement import Plan
 logger = logging.getLogger("vlplat.cluster.replica")
 
 LISTENING, ANSWERED = "listening", "answered"  # notices to the worker
-DRAINING = "draining"  # the code of a refusal that sends a request to another replica
 PULL_SECONDS = 2.0
+_PREPARING_SECONDS = 65.0  # past the deadline of an image's decoder, which shows no progress until then
 
 Result = TypeVar("Result")
 
@@ -43,8 +43,9 @@ class Replica:
         self._model: LoadedModel | None = None
         self._outbox, self._gate = Outbox(), Gate()
         self._admitting: dict[str, asyncio.Task[None]] = {}
+        self._preparing: dict[str, float] = {}  # since when
         self._generating: set[str] = set()
-        self._draining = self._answered = False
+        self._draining, self._completed = False, 0
         self._used_at = time.monotonic()
 
     # For the worker.
@@ -85,13 +86,18 @@ class Replica:
     async def vitals(self) -> Vitals:
         stats = self._model.stats() if self._model else {}
         idle = 0 if self._outbox.open_count else time.monotonic() - self._used_at
-        busy = bool(self._generating or stats.get("requests"))
+        overdue = any(time.monotonic() - since > _PREPARING_SECONDS for since in self._preparing.values())
+        busy = bool(self._generating or stats.get("requests") or overdue)
         own = {"progress": pulse.count(), "busy": int(busy), "open": self._outbox.open_count}
-        return stats | own | {"idle_ms": int(idle * 1000)}
+        return stats | own | {"idle_ms": int(idle * 1000), "completed": self._completed}
 
-    async def drain(self) -> None:
-        self._draining = True
+    async def drain(self, seconds: float) -> None:
+        self._draining, deadline = True, time.monotonic() + seconds
         while not self._outbox.is_empty:
+            if time.monotonic() > deadline and (late := list(self._generating)):
+                logger.warning("%s did not finish within %g s of the stop", ", ".join(late), seconds)
+                self._outbox.dismiss(late, "its replica is stopping")
+                await asyncio.gather(*map(self.abort, late))
             await asyncio.sleep(0.05)
         if time.monotonic() - self._used_at < 1:  # the last reply may still be on its way out
             await asyncio.sleep(0.3)
@@ -106,7 +112,11 @@ class Replica:
         async def start() -> None:
             assert self._model
             await self._gate.enter(request.id)
-            job = await self._model.prepare(request)
+            self._preparing[request.id] = time.monotonic()
+            try:
+                job = await self._model.prepare(request)
+            finally:
+                del self._preparing[request.id]
             self._generating.add(request.id)
             self._model.submit(job)
 
@@ -130,21 +140,22 @@ class Replica:
         is_full = is_new and self._outbox.open_count >= limit
         if is_full or (self._draining and not self._outbox.is_open(request_id)):
             work.close()
-            raise overloaded(self._launch.name) if is_full else VlplatError("It is draining.", 503, DRAINING)
+            raise overloaded(self._launch.name) if is_full else VlplatError("It is draining.", 503, MOVE_ON)
         self._outbox.open(reader_id, request_id)
         task = self._admitting[request_id] = asyncio.create_task(work)
         await asyncio.wait([task])
         del self._admitting[request_id]
         if task.cancelled():
-            raise VlplatError("It was aborted.", 503, DRAINING)
+            raise VlplatError("It was aborted.", 503, MOVE_ON)
         if isinstance(error := task.exception(), Exception):
             self._close(request_id)
             raise _logged(error, f"Preparing {request_id}")
 
     def _deliver(self, events: Events) -> None:
-        if not self._answered and any(isinstance(event, Finished) for _, event in events):
-            self._answered = True
+        completed = sum(isinstance(event, Finished) for _, event in events)
+        if completed and not self._completed:  # at once: it may die before it is next asked
             self._notify(ANSWERED)
+        self._completed += completed
         self._outbox.put(events)
         for request_id, event in events:
             if not isinstance(event, Delta):

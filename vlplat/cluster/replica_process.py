@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,7 +56,7 @@ class ReplicaProcess:
         self._scratch = machine.scratch / replica_id  # it is ended by force, so its files are ours to remove
         self._spawning: asyncio.Task[WatchedProcess] | None = None
         self._peer: Peer | None = None
-        self._listening = asyncio.Event()
+        self._listening, self._awaits_memory = asyncio.Event(), False
         self._retiring: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
         self._life = asyncio.create_task(self._live())
 
@@ -142,9 +142,11 @@ class ReplicaProcess:
             footprint = await call(
                 "examine", self._launch, folder, self._machine.allow_remote_code, seconds=None
             )
+            self._awaits_memory = True
             self._update(
                 plan=await ledger.reserve(self.info.replica_id, process.pid, footprint, self._launch)
             )
+            self._awaits_memory = False
             await call("load", self.info.plan, seconds=None)
             self._enter("warming up")
             self._update(loaded=await call("warm_up", seconds=None))
@@ -160,14 +162,10 @@ class ReplicaProcess:
     async def _watch(self, process: WatchedProcess) -> Ending:
         stall_seconds, idle_seconds = self._machine.stall_seconds, self._launch.options.idle_timeout
         watchdog = Watchdog(stall_seconds, AwakeClock())
-        while True:
-            process.note_alive()
-            await asyncio.sleep(_LOOK_SECONDS)
-            vitals: Vitals | None = None
-            with suppress(PeerGoneError):  # the watchdog is told
-                vitals = await self._peer.call("vitals", seconds=_LOOK_SECONDS) if self._peer else None
+        async for vitals in self._looks(process):
             if not self.info.loaded or not self.info.plan:
-                stuck = watchdog.is_stuck_loading(vitals is not None, system.work_done(process.pid))
+                work = await asyncio.to_thread(system.work_done, process.pid)
+                stuck = watchdog.is_stuck_loading(vitals is not None, work, self._awaits_memory)
             else:
                 stuck = watchdog.is_stuck(vitals)
                 resident = await asyncio.to_thread(system.resident_bytes, process.pid)
@@ -190,12 +188,32 @@ class ReplicaProcess:
                     "hang",
                     f"The model's process made no progress for {stall_seconds:g} s, and was killed.",
                 )
+        raise AssertionError
+
+    async def _looks(self, process: WatchedProcess) -> AsyncIterator[Vitals | None]:
+        """Its vitals each second, or None. An answer that comes late still counts."""
+        asking: asyncio.Task[Vitals] | None = None
+        try:
+            while True:
+                process.note_alive()
+                if self._peer and not asking:
+                    asking = asyncio.create_task(self._peer.call("vitals", seconds=None))
+                await asyncio.sleep(_LOOK_SECONDS)
+                vitals = None
+                if asking and asking.done():
+                    with suppress(PeerGoneError):  # the watchdog is told
+                        vitals = asking.result()
+                    asking = None
+                yield vitals
+        finally:
+            if asking and not asking.cancel():
+                asking.exception()  # it is ending anyway
 
     async def _drain(self) -> Ending:
         cause, message = await asyncio.shield(self._retiring)
         if self._peer and self.info.loaded:
             try:
-                await self._peer.call("drain", seconds=self._machine.drain_seconds)
+                await self._peer.call("drain", seconds := self._machine.drain_seconds, seconds=seconds + 2)
             except PeerGoneError as error:
                 message += f" Its requests had not all finished ({error})."
         return cause, message

@@ -1,6 +1,9 @@
 """What should run, and what has happened, in SQLite."""
 
+import logging
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -9,6 +12,8 @@ from vlplat.cluster.deployment import Deployment
 from vlplat.protocol.cluster import ModelEvent
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import Launch, LaunchOptions
+
+logger = logging.getLogger(__name__)
 
 EVENTS_OF_A_MODEL, EVENTS_IN_ALL = 200, 5000
 
@@ -79,14 +84,14 @@ class Store:
         return {name for (name,) in self._db.execute("SELECT name FROM workers")}
 
     def set_worker(self, name: str, present: bool) -> None:
-        with self._db:
+        with self._without_failing(f"the worker {name}"):
             statement = "REPLACE INTO workers VALUES (?)" if present else "DELETE FROM workers WHERE name = ?"
             self._db.execute(statement, (name,))
 
     def record(self, model: str, event: ModelEvent) -> None:
         """An exit that is reported again, as after our own restart, is kept once."""
         row = (model, event.replica_id if event.exit else None, event.model_dump_json())
-        with self._db:
+        with self._without_failing(f"an event of {model}"):
             self._db.execute("INSERT OR IGNORE INTO events (model, exit_of, event) VALUES (?, ?, ?)", row)
             oldest = "SELECT id FROM events WHERE model = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
             self._db.execute(f"DELETE FROM events WHERE id IN ({oldest})", (model, EVENTS_OF_A_MODEL))
@@ -100,6 +105,15 @@ class Store:
 
     def close(self) -> None:
         self._db.close()
+
+    @contextmanager
+    def _without_failing(self, what: str) -> Iterator[None]:
+        """A full disk must not keep a dead replica from being replaced."""
+        try:
+            with self._db:
+                yield
+        except sqlite3.Error as error:
+            logger.error("Cannot record %s in %s: %s", what, self._path, error)
 
     def _migrate(self) -> None:
         [(version,)] = self._db.execute("PRAGMA user_version")

@@ -82,7 +82,7 @@ class Supervisor:
         def has_settled() -> bool:
             gone = model.terminating or self._reconciler.models.get(name) is not model
             return (
-                bool(gone or model.progress().error)
+                bool(gone or model.idle or model.progress().error)
                 or len(model.ready) == len(model.replicas) == model.wanted
             )
 

@@ -1,10 +1,13 @@
 """Telling a stuck or leaking replica from a slow, busy one."""
 
+import math
 from collections.abc import Callable
 
 from vlplat.protocol.cluster import Vitals
 
 _LOOKS_OVER_THE_PLAN = 5  # in a row: one large request is no leak
+_LEAST_WORK_SECONDS = 1.0  # of processor time: more than answering the worker takes
+_QUIET_LOADING = 20  # stall timeouts
 _LEAST_GROWTH = 1.05  # or a replica that the plan underrates would be replaced for ever
 
 
@@ -14,6 +17,7 @@ class Watchdog:
     def __init__(self, stall_seconds: float, clock: Callable[[], float]) -> None:
         self._stall_seconds, self._clock = stall_seconds, clock
         self._moved_at, self._mark = clock(), -1.0
+        self._worked_at, self._work_done = clock(), 0.0
         self._first_bytes, self._looks_over = 0, 0
 
     def is_stuck(self, vitals: Vitals | None) -> bool:
@@ -22,9 +26,17 @@ class Watchdog:
             self._moved_at, self._mark = self._clock(), vitals["progress"]
         return self._clock() - self._moved_at > self._stall_seconds
 
-    def is_stuck_loading(self, answered: bool, work_done: float) -> bool:
-        """An import can hold the interpreter for long, so the system's count of its work stands in."""
-        return self.is_stuck({"progress": round(work_done * 1000), "busy": not answered})
+    def is_stuck_loading(self, answered: bool, work_done: float, is_waiting: bool) -> bool:
+        """Loading counts no layers, so the system's count of its work stands in.
+
+        One that still answers gets much longer: it may be waiting for a slow package index.
+        """
+        if is_waiting or work_done - self._work_done > _LEAST_WORK_SECONDS:
+            self._worked_at = self._clock()
+            self._work_done = work_done if math.isfinite(work_done) else self._work_done
+        self._moved_at = self._clock() if answered else max(self._moved_at, self._worked_at)
+        is_silent = self._clock() - self._moved_at > self._stall_seconds
+        return is_silent or self._clock() - self._worked_at > _QUIET_LOADING * self._stall_seconds
 
     def has_outgrown(self, resident_bytes: int, planned_bytes: int) -> bool:
         self._first_bytes = self._first_bytes or resident_bytes

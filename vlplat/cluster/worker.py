@@ -28,7 +28,7 @@ class Worker:
         self._replicas: dict[str, ReplicaProcess] = {}
         self._changed = asyncio.Event()
         self._known: list[ReplicaInfo] | None = None  # what the supervisor has taken
-        self._free_bytes, self._leaving = 0, False
+        self._free_bytes, self._leaving, self._has_joined = 0, False, False
         self._trouble: str | None = "It has not joined yet."
 
     async def run(self) -> None:
@@ -82,12 +82,13 @@ class Worker:
         try:
             taken = await self._supervisor.call("heartbeat", beat, seconds=5)
         except VlplatError as error:
-            if isinstance(error, JoinRefusedError) and not self._replicas:
+            if isinstance(error, JoinRefusedError) and not self._has_joined:
                 raise
             if self._trouble != error.message:
                 logger.warning("%s This worker keeps trying.", error)
             self._known, self._trouble = None, error.message
             return
+        self._has_joined = True
         if self._trouble:
             logger.info("Joined as %s, at %s", self._name, self._address)
         self._known, self._trouble = infos if taken else None, None

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -67,7 +68,10 @@ class TransformersBlueprint(Blueprint):
         shell.set_output_embeddings(None)
         final_norm = shell.get_decoder().norm.weight.data
         table.weight = None  # it stays in the shell, but must not follow it to the encoder's device
-        shell.to(sites.vision.device)
+        if not any(
+            tensor.is_meta for tensor in chain(shell.parameters(), shell.buffers())
+        ):  # the audit's to name
+            shell.to(sites.vision.device)
         table.weight = torch.nn.Parameter(embedding, requires_grad=False)
         return Ends(table.weight, final_norm, heads.pop, shell, partial(self._family.encode_image, shell))
 
