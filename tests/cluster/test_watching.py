@@ -177,6 +177,9 @@ def test_idle_model_is_unloaded_and_the_next_request_loads_it(cluster):
     eventually(lambda: not psutil.pid_exists(pid))
     assert cluster.site.http.get("/v1/models/m").json()["status"] == "IDLE"
     assert answer(cluster, "Hi") == expected_text("Hi", 10)
+    eventually(lambda: cluster.replicas() == [])
+    weightless.install(cluster.plugin, weights=2**50)
+    assert "does not fit" in answer(cluster, "Hi")["message"]
 
 
 def test_metrics_count_latency_tokens_memory_and_restarts(cluster):

@@ -182,7 +182,7 @@ def test_dtype_follows_the_hardware(shared):
     ],
 )
 def test_users_map_is_taken_as_it_is_or_refused_by_name(tiny, change, message):
-    given = {"head": "cuda:1", "vision": 1, "embeddings": "cuda", "layers.0": "cpu", "layers.1-2": 0}
+    given = {"head": "cuda:1", "vision": "1", "embeddings": "cuda", "layers.0": "cpu", "layers.1-2": 0}
     plan = plan_for(tiny("llava"), "cuda:0=8GiB,cuda:1=8GiB", device_map=given)
     assert list(plan.device_map.values()) == ["cuda:1", "cuda:0", "cpu", "cuda:0", "cuda:0", "cuda:1"]
     broken = {module: device for module, device in (given | change).items() if device is not None}

@@ -124,7 +124,8 @@ class Reconciler:
         if (worker := self.workers.get(beat.worker)) is None:
             if beat.replicas is None:
                 return False
-            self._store.set_worker(beat.worker, True)
+            if beat.worker not in self._awaited:
+                self._store.set_worker(beat.worker, True)
             worker = self.workers[beat.worker] = Worker(beat.address, self._clock())
             self._awaited.discard(beat.worker)
             for model in (model for model in self.models.values() if model.problem):
@@ -152,9 +153,8 @@ class Reconciler:
         model = self.models.get(action.launch.name)
         if model and (replica := model.replicas.get(action.replica_id)) and not replica.reported:
             replica.failed_starts += 1
-            if (
-                replica.failed_starts * _REPEAT_SECONDS > self._worker_timeout + _REPEAT_SECONDS
-            ):  # so it is not dead
+            # A dead worker is dropped before this.
+            if (replica.failed_starts - 1) * _REPEAT_SECONDS > self._worker_timeout:
                 model.refused[self._remove(model, action.replica_id).worker] = reason
 
     def _observe_replica(self, worker: str, info: ReplicaInfo) -> None:

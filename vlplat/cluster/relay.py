@@ -50,6 +50,10 @@ class Relay:
     def close(self) -> None:
         self._task.cancel()
 
+    @property
+    def _is_new(self) -> bool:
+        return not self._accepted.is_set() and not self.deaths
+
     async def _run(self) -> None:
         try:
             end = await self._answer()
@@ -67,7 +71,7 @@ class Relay:
         keys, full = cache_keys(self._request), set[Link]()
         give_up_at = (now := asyncio.get_running_loop().time)() + WAIT_SECONDS
         for attempt in itertools.count():
-            link, route = await self._router.link(self._route, keys, full)
+            link, route = await self._router.link(self._route, keys, full, self._is_new)
             # An id of its own, as a replica that we took for dead may still hold the last.
             attempt_id = f"{self._request.id}.{attempt}" if attempt else self._request.id
             async with link.line(attempt_id) as line:
@@ -99,7 +103,7 @@ class Relay:
         """None where the replica was lost, and the request can go on elsewhere."""
         request, accepted = replace(self._request, id=attempt_id, generated=tuple(self._generated)), False
         try:
-            await line.call("submit", request, not self._accepted.is_set() and not self.deaths)
+            await line.call("submit", request, self._is_new)
             accepted = True
             self._accepted.set()
             while isinstance(event := await line.events.get(), Delta):

@@ -38,7 +38,9 @@ class Router:
         finally:
             self.open -= Counter([name])
 
-    async def link(self, first: Route, keys: Sequence[bytes], full: Collection[Link]) -> tuple[Link, Route]:
+    async def link(
+        self, first: Route, keys: Sequence[bytes], full: Collection[Link], is_new: bool = True
+    ) -> tuple[Link, Route]:
         """A replica of the launch that `first` led to, once there is one. Those in `full` have no room."""
         name, deadline = first.info.id, time.monotonic() + WAIT_SECONDS
         while True:
@@ -57,7 +59,8 @@ class Router:
                 return self._links[chosen], route
             if full:
                 raise overloaded(name)
-            if route.info.status == "ERROR" or time.monotonic() > deadline:
+            # An answer that has begun waits even while there is no room: a worker may come back.
+            if route.info.status == "ERROR" or (is_new and route.refusal) or time.monotonic() > deadline:
                 raise _not_ready(
                     route.refusal or f"No replica of {name} was ready within {WAIT_SECONDS:g} s."
                 )

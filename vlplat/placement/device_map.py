@@ -18,7 +18,7 @@ def read_device_map(given: Mapping[str, str | int], layers: int, devices: Collec
     """Every module by its own name. The user may write `layers.0-15` for a range, and 0 for `cuda:0`."""
     modules, placed = modules_of(layers), dict[str, str]()
     for key, value in given.items():
-        device = f"cuda:{value}" if isinstance(value, int) else "cuda:0" if value == "cuda" else value
+        device = f"cuda:{value}" if str(value).isdecimal() else "cuda:0" if value == "cuda" else str(value)
         if device in _NO_DEVICES:
             raise _refusal(f"puts {key!r} on {device}, {_NO_DEVICES[device]}. Give it a card, or cpu.")
         if key.startswith(f"{VISION}."):
