@@ -160,7 +160,6 @@ def soak_requests(cluster, count, kills, deadline):
     parts = {"supervisor": cluster.supervisor(), "one": cluster.worker("one"), "two": cluster.worker("two")}
     gateway, parts["gateway"] = cluster.gateway()
     cluster.wait_for_workers(2)
-    # A small context, so that the bounded caches are full by the end of the warm-up.
     cluster.site.launch(build("llava", cluster.root / "llava"), "m", replicas=2, context=2048, devices="cpu")
     outcomes, warm_up, started = Counter(), 0 if kills else count // 4, time.monotonic()
     asyncio.run(send_many(gateway.url, range(warm_up), outcomes, deadline))
