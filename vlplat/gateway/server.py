@@ -4,7 +4,9 @@ import asyncio
 import logging
 import os
 import socket
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
@@ -88,6 +90,7 @@ class _Process:
     def run(cls, assemble: "Callable[[_Process], Awaitable[None]]") -> None:
         async def live() -> None:
             process = cls()
+            asyncio.get_running_loop().set_default_executor(_started_threads())
             system.on_stop_signal(asyncio.get_running_loop(), process.stopping.set)
             async with process.parts:
                 await assemble(process)
@@ -146,6 +149,15 @@ async def _serving(server: uvicorn.Server, listener: socket.socket) -> AsyncIter
     finally:
         server.should_exit = True
         await task
+
+
+def _started_threads() -> ThreadPoolExecutor:
+    """All at once, so that the process's thread count is flat, and a rise in it means a leak."""
+    count = min(32, (os.cpu_count() or 1) + 4)
+    pool, all_started = ThreadPoolExecutor(count), threading.Barrier(count)
+    for _ in range(count):
+        pool.submit(all_started.wait)
+    return pool
 
 
 async def _keep_log_short() -> None:
