@@ -42,7 +42,8 @@ class Machine:
 
 def test_launches_at_once_share_a_card_until_it_is_full(shared):
     machine = Machine(shared, "cuda:0=40GiB")
-    first, second, third = machine.launch_at_once(3, kv_cache="2GiB")
+    first, *others = machine.launch_at_once(3, kv_cache="2GiB")
+    second, third = sorted(others, key=lambda outcome: isinstance(outcome, VlplatError))  # either may be next
     assert first.device_map == second.device_map
     assert first.devices[0].used_bytes + second.devices[0].used_bytes <= 40 * GIB
     assert second.devices[0].free_bytes == first.devices[0].headroom_bytes

@@ -101,6 +101,10 @@ class _Process:
                 first.result()
                 logger.info("Stopping, once the open requests have finished")
             logger.info("Stopped")
+            # All is closed. asyncio would now cancel the calls that are still open, and xoscar would wait for
+            # each peer to confirm that, dead or frozen.
+            logging.shutdown()
+            os._exit(0)
 
         logs.start_logging()
         asyncio.run(live())
