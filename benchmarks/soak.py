@@ -182,6 +182,7 @@ def soak_cycles(cluster, count, deadline):
         time.monotonic(),
         0,
     )
+    cluster.wait_for_workers(1)
     while done < count and time.monotonic() < deadline:
         if done == count // 10:
             cluster.site.http.get("/v1/devices")  # as below

@@ -132,6 +132,7 @@ def test_lost_replica_moves_to_a_worker_where_it_fits(cluster):
 def test_bound_and_advertised_addresses_can_differ(cluster):
     cluster.supervisor()
     cluster.worker("one", "--host", "127.0.0.1", "--advertise", "localhost")
+    cluster.wait_for_workers(1)
     cluster.launch()
     assert cluster.site.http.get("/v1/workers").json()[0]["address"].startswith("localhost:")
     assert cluster.site.chat("m", user("Hi")).status_code == 200
