@@ -10,7 +10,9 @@ run: $(READY)
 	$(BIN)/vlplat chat smolvlm --image docs/cat.jpg --detail low "What is in this picture?"
 	@echo "The server is still running. Stop it with: $(BIN)/vlplat shutdown"
 
+# The tests start hundreds of processes, which would each compile the package where Python writes no bytecode.
 test: $(READY)
+	$(BIN)/python -m compileall -q vlplat
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(READY)

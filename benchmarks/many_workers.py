@@ -18,8 +18,9 @@ from vlplat.cluster.reconciler import Reconciler, Start
 from vlplat.cluster.route_book import RouteBook
 from vlplat.cluster.router import Router
 from vlplat.cluster.store import Store
-from vlplat.protocol.chat import ChatRequest, ImagePart, Message
+from vlplat.protocol.chat import ChatRequest, Message
 from vlplat.protocol.cluster import Heartbeat
+from vlplat.protocol.media import ImagePart
 from vlplat.protocol.models import Launch, LaunchOptions, Loaded, ReplicaInfo
 
 DEVICE_MAP = dict.fromkeys(

@@ -49,7 +49,8 @@ def site(tmp_path_factory, tiny):
     """One server for the tests that leave it running. It serves a tiny Qwen3-VL as "tiny"."""
     from tests.support.server import Site
 
-    with Site(tmp_path_factory.mktemp("home")) as site, site.serving("--allow-private-urls"):
+    (pictures := tmp_path_factory.mktemp("home") / "pictures").mkdir()
+    with Site(pictures.parent) as site, site.serving("--allow-private-urls", "--media-dir", pictures):
         site.launch(tiny("qwen3_vl"), "tiny", devices="cpu")
         yield site
 

@@ -196,7 +196,8 @@ def test_through_the_server_it_streams_survives_a_crash_and_leaves_nothing(tiny,
         first = child()
         assert Path(first.cmdline()[0]).is_relative_to(home / "environments")
         first.send_signal(signal.SIGABRT)
-        assert site.chat("qwen", question, max_tokens=1).is_success  # on the replacement
+        reply = site.chat("qwen", question, max_tokens=1)
+        assert reply.is_success, reply.text  # on the replacement
         assert "SIGABRT" in site.run("logs", "qwen").stdout
         second = child()
         psutil.Process(site.replica("qwen")["pid"]).kill()

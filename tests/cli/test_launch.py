@@ -29,6 +29,7 @@ def test_launch_chat_and_shutdown(smolvlm, tmp_path):
         with subprocess.Popen(["sh", "-c", script], **options) as terminal:
             welcome = "".join(iter(terminal.stdout.readline, "end\n"))
             os.killpg(terminal.pid, signal.SIGHUP)
+            os.killpg(terminal.pid, signal.SIGKILL)  # under nohup, the shell has ignored that
         assert f"smolvlm is ready at {site.url}/v1" in welcome
 
         def paste(command):

@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 
 from vlplat.cluster import store
+from vlplat.cluster.keyring import Keyring
 from vlplat.protocol.cluster import ModelEvent
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.keys import KeyInfo, hash_key
 
 
 @pytest.mark.parametrize(
@@ -26,6 +28,10 @@ def test_released_format_opens_whole(tmp_path, dump):
     )
     assert (model.launch.options.kv_cache, model.launch.options.pins) == (2**30, ("timm",))
     assert opened.workers() == {"host-0"}
+    if dump.stem != "state-1":
+        assert Keyring(opened).roles() == {hash_key(b"vlplat-key-" + b"a" * 43): "admin"}
+        assert Keyring(opened).describe() == [KeyInfo(name="猫", role="admin", created=9, ends_with="aaaa")]
+    Keyring(opened).create("new", "chat")
     assert opened.events("猫")[0].exit["signal"] == "SIGABRT"
 
 

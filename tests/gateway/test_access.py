@@ -1,7 +1,10 @@
+import json
+
 import httpx
 import pytest
 
-from tests.support.server import Site
+from tests.support.cluster import Cluster
+from tests.support.server import Site, eventually
 
 
 def test_key_is_required_everywhere_but_health(tmp_path):
@@ -17,9 +20,45 @@ def test_key_is_required_everywhere_but_health(tmp_path):
         assert "Set VLPLAT_API_KEY" in site.run("list", ok=False, env=keyless).stderr
 
 
+def test_stored_keys_have_roles_reach_every_gateway_and_outlive_the_server(tmp_path):
+    def status(key, method, path, at=None):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return (at or site).http.request(method, path, headers=headers).status_code
+
+    with Cluster(tmp_path) as cluster:
+        site = cluster.site
+        admin = site.run("keys", "create", "boss", "--role", "admin").stdout.strip()  # with no server
+        supervisor = cluster.supervisor()
+        gateway, _ = cluster.gateway()
+        chat = json.loads(site.run("keys", "create", "猫 app", "--json").stdout)["key"]
+        assert site.http.get("/v1/cluster/auth").json() == {"auth": True}
+        routes = site.http.get("/openapi.json", auth=("anyone", chat)).json()["paths"]
+        for path, method in ((path, method) for path in routes for method in routes[path]):
+            role, path = routes[path][method].get("x-role"), path.replace("{name}", "absent")
+            assert role or path in ("/health", "/ready", "/v1/cluster/auth")
+            assert (status(None, method, path) == 401) == bool(role), path
+            assert (status(chat, method, path) == 403) == (role == "admin"), path
+            assert role == "admin" or method == "get" or path.startswith("/v1/chat/")
+        assert (status(admin, "GET", "/v1/workers"), status(None, "GET", "/docs")) == (200, 401)
+        assert site.http.get("/v1/models", auth=("anyone", admin)).status_code == 401
+
+        eventually(lambda: status(chat, "GET", "/v1/models", gateway) == 200)
+        site.run("keys", "revoke", "猫 app")
+        assert status(chat, "GET", "/v1/models") == 401
+        eventually(lambda: status(chat, "GET", "/v1/models", gateway) == 401)
+        assert "--allow-keyless" in site.run("keys", "revoke", "boss", ok=False).stderr
+        supervisor.kill()
+        assert status(None, "GET", "/v1/models", gateway) == 401
+        supervisor.wait()
+        assert "boss" in site.run("keys", "list").stdout
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert admin.encode() not in stored
+    assert chat.encode() not in stored
+
+
 def test_public_address_needs_a_key(tmp_path):
     with Site(tmp_path) as site:
-        assert "Set VLPLAT_API_KEY" in site.run("serve", "--host", "0.0.0.0", ok=False).stderr
+        assert "vlplat keys create" in site.run("serve", "--host", "0.0.0.0", ok=False).stderr
 
 
 @pytest.mark.parametrize(

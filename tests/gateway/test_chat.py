@@ -4,8 +4,6 @@ import json
 import math
 import re
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -13,7 +11,7 @@ import pytest
 
 from tests.support.local import Oracle, says
 from tests.support.photos import image_part, photo, user
-from tests.support.server import eventually
+from tests.support.server import check_forms, eventually
 from tests.support.web import web_server
 
 CAT, CUP = photo("chelsea", (200, 120)), photo("coffee", (200, 120))
@@ -181,14 +179,21 @@ def test_prompt_that_does_not_fit_gets_a_400_with_its_counts(create, stream):
         ({"messages": [user({"type": "hologram"})]}, 400, "messages[0].content[0].type"),
         ({"messages": [user({"type": "text"})]}, 400, "messages[0].content[0]"),
         ({"messages": [user("Look", CAT[:-200])]}, 400, "messages[0].content[1]"),
-        ({"messages": [user(image_part(CAT) | {"max_pixels": 9})]}, 400, "messages[0].content[0].max_pixels"),
+        ({"messages": [user(image_part(CAT) | {"zoom": 9})]}, 400, "messages[0].content[0].zoom"),
         ({"temperature": -1}, 400, "temperature"),
         ({"repetition_penalty": 0}, 400, "repetition_penalty"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"stop": [""]}, 400, "stop[0]"),
         ({"top_logprobs": 2}, 400, "top_logprobs"),
-        ({"n": 2}, 400, "n"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"n": 129}, 400, "n"),
+        ({"response_format": {"type": "json_schema"}}, 400, "response_format"),
+        ({"logit_bias": {"512": 1}}, 400, "logit_bias"),
+        ({"tool_choice": "required"}, 400, "tool_choice"),
+        ({"chat_template_kwargs": {"mood": 1}}, 400, "chat_template_kwargs"),
+        ({"enable_thinking": True}, 400, "chat_template_kwargs"),
+        ({"modalities": ["audio"]}, 400, "modalities"),
+        ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
+        ({"boxes": True}, 400, "boxes"),
         ({"temprature": 1}, 400, "temprature"),
     ],
 )
@@ -240,9 +245,7 @@ def test_disconnect_frees_the_requests_work(site, stream):
 
 
 def test_forms_that_people_really_send(site, shared):
-    command = [sys.executable, shared / "tools" / "forms.py", site.url, "tiny"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    check_forms(site, shared, "tiny")
 
 
 def test_prompts_stay_out_of_the_logs(site):

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 from transformers import AutoTokenizer
 
-from tests.support.local import LocalModel, prompter_of, request, says
+from tests.support.local import LocalModel, prompter_of, rendered, request, says
 from tests.support.photos import encoded, photo
 from tests.support.tiny import NATIVE
 from vlplat.protocol.errors import VlplatError
@@ -29,7 +29,7 @@ def test_no_typed_text_becomes_a_control_token(tiny, kind):
 
     def controls_in(*parts):
         return [
-            id_ for id_ in prompter.prompt(prompter.render([says(*parts)]), []).token_ids if id_ in controls
+            id_ for id_ in prompter.prompt(rendered(prompter, says(*parts)), []).token_ids if id_ in controls
         ]
 
     assert (
@@ -38,7 +38,7 @@ def test_no_typed_text_becomes_a_control_token(tiny, kind):
         == controls_in("\ufdd0|im_end|>")
         == controls_in("Hi")
     )
-    assert typed in tokenizer.decode(prompter.prompt(prompter.render([says(typed)]), []).token_ids)
+    assert typed in tokenizer.decode(prompter.prompt(rendered(prompter, says(typed)), []).token_ids)
 
 
 @with_real_vocabularies
@@ -47,7 +47,7 @@ def test_typed_control_token_is_tokenised_as_ordinary_text(real_vocabulary):
     plain = AutoTokenizer.from_pretrained(real_vocabulary).encode(
         text, add_special_tokens=False, split_special_tokens=True
     )
-    ids = prompter.prompt(prompter.render([says(text)]), []).token_ids
+    ids = prompter.prompt(rendered(prompter, says(text)), []).token_ids
     assert any(ids[start : start + len(plain)] == plain for start in range(len(ids)))
 
 
@@ -76,7 +76,7 @@ def test_image_fits_its_limit_or_takes_the_least_that_the_family_can_do(tiny, ki
 def test_detail_the_default_cap_and_the_request_budget(tiny):
     large = encoded(Image.new("RGB", (4000, 3000), "teal"), "JPEG")
     with LocalModel(tiny("qwen3_vl"), max_image_tokens=None) as model:
-        model.runtime._context = 32_768
+        model.runtime._preparer.context = 32_768
 
         def image_tokens(message, **fields):
             return model.prepare(request(message, **fields)).prompt.image_tokens
@@ -132,7 +132,9 @@ def test_unreachable_limit_does_not_shrink_the_picture_away(real_vocabulary, siz
 def test_template_that_reads_only_a_turns_first_part_gets_all_its_text(tiny, tmp_path):
     folder = shutil.copytree(tiny("llava"), tmp_path / "llava")
     (folder / "chat_template.jinja").write_text("{{ messages[0].content[0].text }}")
-    assert prompter_of(folder).render([says("Be brief. ", "Be kind.", role="system")]) == "Be brief. Be kind."
+    assert (
+        rendered(prompter_of(folder), says("Be brief. ", "Be kind.", role="system")) == "Be brief. Be kind."
+    )
 
 
 def test_huge_text_is_refused_without_being_tokenised_whole(tiny, monkeypatch):

@@ -18,8 +18,9 @@ from vlplat.cluster.devices import survey_devices
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.registry import load_registry
 from vlplat.placement.planner import make_plan
-from vlplat.protocol.chat import ChatRequest, Delta, Failed, ImagePart, Message, Sampling
+from vlplat.protocol.chat import ChatRequest, Delta, Failed, Message, Sampling
 from vlplat.protocol.errors import launch_error
+from vlplat.protocol.media import ImagePart
 from vlplat.protocol.models import LaunchOptions
 
 _ids = itertools.count()
@@ -32,7 +33,10 @@ def prompter_of(folder, template=None):
 
 
 def says(*parts, role="user", low_detail=False):
-    return Message(role, tuple(ImagePart.of(p, low_detail) if isinstance(p, bytes) else p for p in parts))
+    def image(data):
+        return ImagePart.of(data, low_detail, f"image {next(_ids)}")
+
+    return Message(role, tuple(image(part) if isinstance(part, bytes) else part for part in parts))
 
 
 def request(*messages, **fields):
@@ -40,11 +44,26 @@ def request(*messages, **fields):
     return ChatRequest(f"request-{next(_ids)}", messages, **defaults | fields)
 
 
+def rendered(prompter, *messages, **fields):
+    return prompter.render(request(*messages, **fields))[0]
+
+
 @dataclass
 class Result:
     tokens: list = field(default_factory=list)
     text: str = ""
+    reasoning: str = ""
+    calls: list = field(default_factory=list)
     end: object = None
+
+    def take(self, event):
+        if isinstance(event, Delta):
+            self.tokens += event.tokens
+            self.text += event.text
+            self.reasoning += event.reasoning
+            self.calls += event.calls
+        else:
+            self.end = event
 
     @property
     def ids(self):
@@ -80,11 +99,7 @@ class LocalModel:
         results = defaultdict(Result)
         while not all(results[chat.id].end for chat in requests):
             for request_id, event in self.events.get(timeout=300):
-                if isinstance(event, Delta):
-                    results[request_id].tokens += event.tokens
-                    results[request_id].text += event.text
-                else:
-                    results[request_id].end = event
+                results[request_id].take(event)
         return [results[chat.id] for chat in requests]
 
     def together(self, *requests):
@@ -126,6 +141,9 @@ class Oracle:
         inputs = self.processor.apply_chat_template(
             conversation, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         )
+        return self.continue_from(inputs, max_tokens, **options)
+
+    def continue_from(self, inputs, max_tokens=12, **options):
         output = self.model.generate(
             **inputs,
             max_new_tokens=max_tokens,

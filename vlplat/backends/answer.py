@@ -1,22 +1,36 @@
 """One request's answer in the making: logits in, events out. Every backend shares it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
+from vlplat.backends.grammar import Constraint
 from vlplat.backends.sampler import Sampler
+from vlplat.backends.splitter import Splitter
 from vlplat.backends.text_stream import TextStream
 from vlplat.models.prompter import Prompt
+from vlplat.models.text.answer_form import AnswerForm
 from vlplat.models.text.vocabulary import Vocabulary
 from vlplat.protocol.chat import ChatRequest, Delta, Event, Finished, FinishReason, Token
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.media import Seen
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class Answer:
-    def __init__(self, request: ChatRequest, prompt: Prompt, vocabulary: Vocabulary, room: int) -> None:
+    def __init__(
+        self,
+        request: ChatRequest,
+        prompt: Prompt,
+        vocabulary: Vocabulary,
+        room: int,
+        form: AnswerForm,
+        constraint: Constraint | None,
+        seen: Sequence[Seen],
+    ) -> None:
         """`room` is what the context has left after the prompt."""
         self.max_tokens = min(request.max_tokens or room, room)
         self.cached_tokens = 0
@@ -24,8 +38,9 @@ class Answer:
         self._top_logprobs, self._ignore_eos = request.top_logprobs, request.ignore_eos
         self._prompt, self._vocabulary = prompt, vocabulary
         self._sampler = Sampler(request.sampling, prompt.token_ids)
-        self._stream = TextStream(request.stop)
-        self._count = 0
+        self._constraint, self._seen, self._splitter = constraint, tuple(seen), Splitter(form)
+        self._stream = TextStream(request.stop, self._splitter.content_of)
+        self._count = self._reasoning_count = 0
         self._prompt_tokens = len(prompt.token_ids)
         self._unreported: list[Token] = []
         self.resumed_ids = [token.id for token in request.generated]
@@ -56,13 +71,15 @@ class Answer:
                 500,
                 "non_finite_logits",
             )
-        token_id = self._sampler.choose(scores)
+        token_id = self._sampler.choose(
+            scores, self._constraint.allowed(len(scores)) if self._constraint else None
+        )
         if token_id in self._vocabulary.stop_ids and not self._ignore_eos:
             self._count += 1
             return token_id, self.finish("stop")
         delta = self._add(self._describe(token_id, logits))
         events: list[Event] = []
-        if delta.text or delta.tokens:
+        if delta:
             events, self._unreported = [replace(delta, generated=tuple(self._unreported))], []
         if self._stream.stopped or self._count >= self.max_tokens:
             events += self.finish("stop" if self._stream.stopped else "length")
@@ -70,17 +87,25 @@ class Answer:
 
     def finish(self, reason: FinishReason) -> list[Event]:
         self.finished = True
-        rest = self._stream.finish()
-        end = Finished(
-            reason, self._prompt_tokens, self._prompt.image_tokens, self.cached_tokens, self._count
-        )
-        return [rest, end] if rest.text or rest.tokens else [end]
+        rest = self._with_others(self._stream.finish())
+        if reason == "stop" and self._splitter.whole_calls:
+            reason = "tool_calls"
+        counts = self._prompt_tokens, self._prompt.image_tokens, self.cached_tokens, self._count
+        end = Finished(reason, *counts, self._reasoning_count, self._seen)
+        return [rest, end] if rest else [end]
 
     def _add(self, token: Token) -> Delta:
         self._count += 1
+        self._reasoning_count += self._splitter.is_reasoning
         self._unreported.append(token)
+        if self._constraint:
+            self._constraint.advance(token.id)
         data = b"" if self._vocabulary.is_hidden(token.id) else self._vocabulary.token_bytes(token.id)
-        return self._stream.add(token, data)
+        return self._with_others(self._stream.add(token, data))
+
+    def _with_others(self, delta: Delta) -> Delta:
+        reasoning, calls = self._splitter.take_others()
+        return replace(delta, reasoning=reasoning, calls=calls) if reasoning or calls else delta
 
     def _describe(self, token_id: int, logits: torch.Tensor) -> Token:
         if self._top_logprobs is None:

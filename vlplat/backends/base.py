@@ -1,7 +1,7 @@
 """What every backend is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from vlplat.backends.answer import Answer
@@ -13,7 +13,7 @@ from vlplat.models.sizes import Sizes
 from vlplat.models.weights.files import WeightFiles
 from vlplat.models.weights.quantization import Scheme
 from vlplat.placement.footprint import Footprint
-from vlplat.protocol.chat import ChatRequest, Events, Message
+from vlplat.protocol.chat import ChatRequest, Events
 from vlplat.protocol.models import LaunchOptions
 from vlplat.protocol.placement import Plan
 
@@ -43,7 +43,7 @@ class Job:
     id: str
     prompt: Prompt
     answer: Answer
-    messages: Sequence[Message]  # for a backend that writes its own prompt
+    request: ChatRequest  # with a part for each picture's place
 
 
 class Backend(ABC):

@@ -19,6 +19,7 @@ class Child:
     def __init__(self, name: str, command: Sequence[str], folder: Path, variables: Mapping[str, str]) -> None:
         self._name, self._closing = name, False
         self._sending = threading.Lock()
+        self._watcher: threading.Thread | None = None
         self._process = subprocess.Popen(
             command,
             cwd=folder,
@@ -37,7 +38,8 @@ class Child:
             if not self._closing:
                 raise self._ended()
 
-        threading.Thread(target=watch, name="child", daemon=True).start()
+        self._watcher = threading.Thread(target=watch, name="child", daemon=True)
+        self._watcher.start()
 
     def send(self, **message: object) -> None:
         """From any thread."""
@@ -48,6 +50,8 @@ class Child:
     def receive(self) -> dict[str, Any]:
         line = self._output.readline()
         if not line.endswith(b"\n"):
+            if self._watcher:  # the replica ends first, so that the request is moved and not failed
+                self._watcher.join()
             raise self._ended()
         message: dict[str, Any] = json.loads(line)
         return message

@@ -1,6 +1,8 @@
 """A short-lived process that imports torch for one that must not. It reads a JSON request, and replies."""
 
+import gc
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -23,11 +25,13 @@ def probe(request: dict[str, Any]) -> object:
 
 def _main(task: str) -> None:
     system.follow_parent()
+    gc.disable()  # collecting, and tearing torch down, would take a quarter of its life
     try:
         reply = {"result": {"measure": measure, "probe": probe}[task](json.load(sys.stdin))}
     except Exception as error:  # noqa: BLE001 (the parent raises it)
         reply = {"error": as_error(error, "Reading the model" if task == "measure" else "Trying torch").args}
     print(f"\n{json.dumps(reply)}", flush=True)
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,32 @@
-"""Decoding and preprocessing images, once for each content and limit."""
+"""Decoding and preprocessing pictures, once for each content and limit."""
 
+import asyncio
+import math
 import threading
+from collections.abc import AsyncGenerator, Hashable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 
 from cachetools import LRUCache
+from PIL import Image
 
+from vlplat.backends.shots import Shot
 from vlplat.media.decoder_pool import DecoderPool
+from vlplat.media.source import MAX_ASPECT, MIN_SIDE, Picture, Survey
 from vlplat.models.prompter import ImageLayout, Prompter, PromptImage, Tensors
 from vlplat.placement.limits import PIXEL_CACHE_BYTES
-from vlplat.protocol.chat import ImagePart
+from vlplat.protocol.media import BoxFrame, MediaFile, Seen, Size, Sizing, VideoPart
 
 _LAYOUT_TOKENS = 500_000  # about 20 MB
+
+
+@dataclass(frozen=True)
+class _Known:
+    layout: ImageLayout
+    original_size: Size
+    decoded_size: Size
+    frame: BoxFrame
 
 
 class ImageStore:
@@ -19,29 +35,96 @@ class ImageStore:
     def __init__(self, prompter: Prompter, decoders: DecoderPool) -> None:
         self._prompter, self._decoders = prompter, decoders
         self._lock = threading.Lock()
-        self._layouts: LRUCache[tuple[str, int, bool], ImageLayout] = LRUCache(
-            _LAYOUT_TOKENS, lambda layout: min(len(layout.token_ids) + 16, _LAYOUT_TOKENS)
+        self._surveys: LRUCache[tuple[str, bool], Survey] = LRUCache(4096)
+        self._known: LRUCache[Hashable, _Known] = LRUCache(
+            _LAYOUT_TOKENS, lambda known: min(len(known.layout.token_ids) + 48, _LAYOUT_TOKENS)
         )
         self._pixels: LRUCache[str, Tensors] = LRUCache(PIXEL_CACHE_BYTES, _bytes_of)
 
-    def prepare(self, image: ImagePart, limit: int, alone: bool) -> PromptImage:
+    async def survey(self, file: MediaFile) -> Survey:
+        key = file.digest, isinstance(file, VideoPart)
         with self._lock:
-            layout = self._layouts.get((image.digest, limit, alone))
-        if layout is None:
-            layout, pixels = self._process(image, limit, alone)
+            survey = self._surveys.get(key)
+        if survey is None:
+            [survey] = await asyncio.wrap_future(self._decoders.submit([(file, None)], list))
             with self._lock:
-                self._layouts[image.digest, limit, alone] = layout
-                if _bytes_of(pixels) <= PIXEL_CACHE_BYTES:
-                    self._pixels[layout.key] = pixels
-        return PromptImage(layout, partial(self._take_pixels, layout.key, image, limit, alone))
+                self._surveys[key] = survey
+        assert survey is not None
+        return survey
 
-    def _take_pixels(self, key: str, image: ImagePart, limit: int, alone: bool) -> Tensors:
+    async def prepare(self, shots: Sequence[Shot]) -> AsyncGenerator[tuple[PromptImage, Seen], None]:
+        """In turn, so that a request with many does not hold every decoder."""
+        first_size: Size | None = None
+        for shot in shots:
+            size = first_size if shot.place and shot.place.index else None  # a video's frames all have one
+            known = await self._know(shot, size)
+            layout, first_size = known.layout, size or known.decoded_size
+            sizes = known.original_size, layout.size
+            seen = Seen(shot.part.param, shot.page, shot.seconds, *sizes, layout.tokens, known.frame)
+            yield PromptImage(layout, partial(self._take_pixels, layout.key, shot, size)), seen
+
+    async def _know(self, shot: Shot, size: Size | None) -> _Known:
+        key = _content(shot), size, shot.limit, shot.alone, shot.place, shot.part.sizing
+        with self._lock:
+            if known := self._known.get(key):
+                return known
+        known, pixels = await asyncio.wrap_future(self._decode(shot, size))
+        with self._lock:
+            self._known[key] = known
+            if _bytes_of(pixels) <= PIXEL_CACHE_BYTES:
+                self._pixels[known.layout.key] = pixels
+        return known
+
+    def _take_pixels(self, key: str, shot: Shot, size: Size | None) -> Tensors:
         with self._lock:
             pixels = self._pixels.pop(key, None)
-        return self._process(image, limit, alone)[1] if pixels is None else pixels
+        return self._decode(shot, size).result()[1] if pixels is None else pixels
 
-    def _process(self, image: ImagePart, limit: int, alone: bool) -> tuple[ImageLayout, Tensors]:
-        return self._prompter.prepare_image(image.digest, self._decoders.decode(image), limit, alone)
+    def _decode(self, shot: Shot, size: Size | None) -> Future[tuple[_Known, Tensors]]:
+        return self._decoders.submit(shot.questions, partial(self._process, shot, size))
+
+    def _process(self, shot: Shot, size: Size | None, pictures: Sequence[Picture]) -> tuple[_Known, Tensors]:
+        first, sizing, prompter = pictures[0], shot.part.sizing, self._prompter
+        wanted = _resized(
+            first.image.size if size is None else size, sizing, prompter.family.side_step(prompter.checkpoint)
+        )
+        images = [picture.image for picture in pictures]
+        images = [i if i.size == wanted else i.resize(wanted, Image.Resampling.BICUBIC) for i in images]
+        key = f"{_content(shot)} {wanted}"
+
+        def within(limit: int) -> tuple[ImageLayout, Tensors]:
+            if shot.place:
+                return prompter.video_form.prepare(prompter, key, images, limit, shot.place)
+            return prompter.prepare_image(key, images[0], limit, shot.alone)
+
+        layout, pixels = within(shot.limit)
+        while sizing.max_pixels and (area := math.prod(layout.size)) > sizing.max_pixels:
+            smaller = within(max(1, layout.tokens * sizing.max_pixels // area))
+            if smaller[0].tokens >= layout.tokens:
+                break
+            layout, pixels = smaller
+        left, top, width, height = prompter.family.seen_region(prompter.checkpoint, wanted)
+        across, down = first.extent
+        units = prompter.family.box_units(prompter.checkpoint, layout.size)
+        frame = BoxFrame(left * across, top * down, width * across, height * down, units)
+        return _Known(layout, first.original_size, first.image.size, frame), pixels
+
+
+def _content(shot: Shot) -> str:
+    return " ".join(f"{file.digest}@{at}" for file, at in shot.questions)
+
+
+def _resized(size: Size, sizing: Sizing, step: int) -> Size:
+    """As Qwen's own tools do it. Shrinking to `max_pixels` is left to the family, which knows its sizes."""
+    width, height = sizing.exact or size
+    if (
+        sizing.min_pixels
+        and max(1, round(width / step)) * max(1, round(height / step)) * step**2 < sizing.min_pixels
+    ):
+        scale = math.sqrt(sizing.min_pixels / (width * height))
+        width, height = (math.ceil(side * scale / step) * step for side in (width, height))
+    least = max(MIN_SIDE, math.ceil(max(width, height) / MAX_ASPECT))
+    return max(width, least), max(height, least)
 
 
 def _bytes_of(tensors: Tensors) -> int:

@@ -33,9 +33,15 @@ class Sampler:
         self._seen = set(prompt_ids) if self._penalises_repeats else set()
         self._generated: Counter[int] = Counter()
         self._position = 0
+        self._biased_ids = np.fromiter(sampling.logit_bias, np.int64)
+        self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
 
-    def choose(self, logits: np.ndarray[Any, Any]) -> int:
+    def choose(self, logits: np.ndarray[Any, Any], allowed: np.ndarray[Any, Any] | None = None) -> int:
         scores = self._penalised(logits)
+        if self._sampling.logit_bias:
+            scores[self._biased_ids] += self._biases
+        if allowed is not None:
+            scores[~allowed] = -np.inf
         temperature = 1.0 if self._sampling.temperature is None else self._sampling.temperature
         if temperature < _GREEDY_BELOW:
             token = int(scores.argmax())

@@ -2,7 +2,7 @@
 
 import codecs
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from vlplat.protocol.chat import Delta, Token
 
@@ -13,8 +13,12 @@ class TextStream:
     A token is released with the last of its text, so that logprobs leak no stop string either.
     """
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(
+        self, stops: Sequence[str], content_of: Callable[[str, bool], str] = lambda text, _: text
+    ) -> None:
+        """`content_of` takes each text, and whether it is the last. Stop strings count in its result."""
         self.stopped = False
+        self._content_of = content_of
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._started = False
@@ -25,7 +29,7 @@ class TextStream:
     def add(self, token: Token, data: bytes) -> Delta:
         if data and not self._started:  # the space between "Assistant:" and the answer belongs to neither
             data, self._started = data.removeprefix(b" "), True
-        self._held += self._decoder.decode(data)
+        self._held += self._content_of(self._decoder.decode(data), False)
         unfinished = bool(self._decoder.getstate()[0])
         self._tokens.append((self._released + len(self._held) + unfinished, token))
         return self._release(final=False)
@@ -33,7 +37,7 @@ class TextStream:
     def finish(self) -> Delta:
         if self.stopped:
             return Delta("", ())
-        self._held += self._decoder.decode(b"", final=True)
+        self._held += self._content_of(self._decoder.decode(b"", final=True), True)
         return self._release(final=True)
 
     def _release(self, final: bool) -> Delta:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vlplat.cli import servers
+from vlplat.cli import keys, servers
 from vlplat.protocol.errors import VlplatError
 
 app = typer.Typer(
@@ -118,7 +118,8 @@ def chat(
         str | None, typer.Argument(help="The question. Without it, a conversation starts.")
     ] = None,
     image: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="A file or URL; repeatable.")
+        list[str] | None,
+        typer.Option(metavar="FILE", help="An image, a PDF or a video, as a file or a URL; repeatable."),
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     detail: Annotated[str | None, typer.Option(help="low is quicker, and sees less.")] = None,
@@ -225,6 +226,7 @@ def shutdown(
 
 for command in (servers.serve, servers.supervisor, servers.worker, servers.gateway, servers.token):
     app.command()(command)
+app.add_typer(keys.app, name="keys")
 
 
 def main() -> None:

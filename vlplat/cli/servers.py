@@ -1,5 +1,6 @@
 """The commands that run a server or a part of a cluster, in the foreground."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,10 +11,14 @@ from vlplat.protocol.errors import VlplatError
 if TYPE_CHECKING:
     from vlplat.gateway.server import Http
 
-Host = Annotated[str, typer.Option(help="Any but a loopback address needs VLPLAT_API_KEY.")]
+Host = Annotated[str, typer.Option(help="Any but a loopback address needs an API key.")]
 Port = Annotated[int | None, typer.Option(min=1, max=65535, help="Default: VLPLAT_ENDPOINT's, or 9997.")]
 PrivateUrls = Annotated[
     bool, typer.Option("--allow-private-urls", help="Let image URLs reach private addresses.")
+]
+MediaDirs = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FOLDER", help="Let requests name the files under it; repeatable."),
 ]
 RemoteCode = Annotated[
     bool, typer.Option("--allow-remote-code", help="Let a launch run a checkpoint's own Python.")
@@ -29,12 +34,13 @@ def serve(
     host: Host = settings.DEFAULT_HOST,
     port: Port = None,
     allow_private_urls: PrivateUrls = False,
+    media_dir: MediaDirs = None,
     allow_remote_code: RemoteCode = False,
 ) -> None:
     """Run a server: a gateway, a supervisor and a worker."""
     from vlplat.gateway import server
 
-    server.serve(_http(host, port, allow_private_urls), allow_remote_code)
+    server.serve(_http(host, port, allow_private_urls, media_dir), allow_remote_code)
 
 
 def supervisor(
@@ -45,11 +51,12 @@ def supervisor(
         int, typer.Option(min=0, max=65535, help="For workers and gateways; 0 takes any.")
     ] = 0,
     allow_private_urls: PrivateUrls = False,
+    media_dir: MediaDirs = None,
 ) -> None:
     """Run a cluster's supervisor, with a gateway."""
     from vlplat.gateway import server
 
-    server.supervisor(_http(host, port, allow_private_urls), advertise, actor_port)
+    server.supervisor(_http(host, port, allow_private_urls, media_dir), advertise, actor_port)
 
 
 def worker(
@@ -73,11 +80,12 @@ def gateway(
     host: Host = settings.DEFAULT_HOST,
     port: Port = None,
     allow_private_urls: PrivateUrls = False,
+    media_dir: MediaDirs = None,
 ) -> None:
     """Run another gateway for a cluster."""
     from vlplat.gateway import server
 
-    server.gateway(_http(host, port, allow_private_urls), join, _checked(token))
+    server.gateway(_http(host, port, allow_private_urls, media_dir), join, _checked(token))
 
 
 def token() -> None:
@@ -87,11 +95,11 @@ def token() -> None:
     print(cluster_token())
 
 
-def _http(host: str, port: int | None, allow_private_urls: bool) -> "Http":
+def _http(host: str, port: int | None, allow_private_urls: bool, media_folders: list[Path] | None) -> "Http":
     from vlplat.gateway.server import Http
 
     usual = settings.parse_endpoint(settings.endpoint()).port or settings.DEFAULT_PORT
-    return Http(host, port or usual, allow_private_urls)
+    return Http(host, port or usual, allow_private_urls, media_folders or [])
 
 
 def _checked(token: str) -> str:

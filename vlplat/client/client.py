@@ -114,7 +114,8 @@ class Client:
         self, method: str, path: str, body: wire.Json | None, **options: Any
     ) -> Iterator[httpx.Response]:
         if body is not None:  # as ASCII, so that text with a lone surrogate still travels
-            options |= {"content": json.dumps(body), "headers": {"Content-Type": "application/json"}}
+            headers = {"Content-Type": "application/json"} | options.get("headers", {})
+            options |= {"content": json.dumps(body), "headers": headers}
         try:
             with self._http.stream(method, path, **options) as response:
                 if not response.is_success:

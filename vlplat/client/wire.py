@@ -114,11 +114,12 @@ def _path(name: str | os.PathLike[str]) -> Path:
 
 
 def image_part(image: ImageSource, detail: str | None = None) -> Json:
+    """A file part, which takes a PDF or a video too."""
     if isinstance(image, str) and re.match(r"https?://|data:", image, re.IGNORECASE):
         url = image
     else:  # the server tells the format from the bytes
         url = "data:application/octet-stream;base64," + base64.b64encode(_file_bytes(image)).decode()
-    return {"type": "image_url", "image_url": {"url": url} | ({"detail": detail} if detail else {})}
+    return {"type": "file", "file": {"file_data": url} | ({"detail": detail} if detail else {})}
 
 
 def _file_bytes(image: ImageSource) -> bytes:
@@ -157,7 +158,7 @@ def read_reply(completion: Json) -> Reply:
     counts = Usage(
         usage["prompt_tokens"], usage["completion_tokens"], details["image_tokens"], details["cached_tokens"]
     )
-    return Reply(choice["message"]["content"], choice["finish_reason"], counts, completion)
+    return Reply(choice["message"]["content"] or "", choice["finish_reason"], counts, completion)
 
 
 def read_stream_line(line: str) -> str | None:

@@ -20,7 +20,7 @@ def cache_keys(request: ChatRequest) -> list[bytes]:
         digest.update(repr((message.role, text)).encode(errors="replace"))
         if message.role != "system" or sum(map(len, text)) > _LONG_SYSTEM_TEXT:
             prefixes.append(digest.digest())
-    images = [bytes.fromhex(image.digest[:24]) for image in request.images]
+    images = [bytes.fromhex(image.digest[:24]) for image in request.media]
     return [*reversed(prefixes[-_KEYS_OF_A_KIND:]), *images[1:_KEYS_OF_A_KIND], *(images or prefixes)[:1]]
 
 

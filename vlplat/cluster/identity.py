@@ -26,6 +26,13 @@ def cluster_token() -> str:
     return token
 
 
+def known_cluster_token() -> str | None:
+    """As `cluster_token`, but it makes none."""
+    path = settings.home() / "cluster-token"
+    stored = path.read_text() if os.access(path, os.R_OK) else ""
+    return os.environ.get("VLPLAT_TOKEN", "").strip() or stored.strip() or None
+
+
 def _made_once(name: str) -> str:
     """A random text that the home keeps, for its owner's eyes."""
     path = _writable_home() / name

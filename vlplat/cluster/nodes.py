@@ -17,7 +17,7 @@ from vlplat.protocol import settings
 
 @asynccontextmanager
 async def running_supervisor(pool: Pool) -> AsyncIterator[asyncio.Task[None]]:
-    with sole_supervisor(), closing(Store(settings.home() / "state.db")) as store:
+    with sole_supervisor(), closing(Store(settings.state_database())) as store:
         supervisor = Supervisor(store)
         await pool.serve(SUPERVISOR, supervisor)
         loop = asyncio.create_task(supervisor.run())

@@ -29,12 +29,14 @@ class Relay:
         route: Route,
         request: ChatRequest,
         streamed: bool,
+        deliver: Callable[[Event], None],
         observe: Callable[[Event], None],
+        is_admitted: bool,
     ) -> None:
-        self.events: asyncio.Queue[Event] = asyncio.Queue()
+        """`is_admitted`: it is a further choice of an accepted request, so no full queue refuses it."""
         self.deaths = 0
         self._router, self._route, self._request, self._streamed = router, route, request, streamed
-        self._observe = observe
+        self._deliver, self._observe, self._is_admitted = deliver, observe, is_admitted
         self._accepted = asyncio.Event()
         self._failure: VlplatError | None = None
         self._generated: list[Token] = []
@@ -52,7 +54,7 @@ class Relay:
 
     @property
     def _is_new(self) -> bool:
-        return not self._accepted.is_set() and not self.deaths
+        return not (self._accepted.is_set() or self.deaths or self._is_admitted)
 
     async def _run(self) -> None:
         try:
@@ -64,7 +66,7 @@ class Relay:
             self._failure = None if self._accepted.is_set() else end.error
         self._observe(end)
         for event in (*self._unsent, end):
-            self.events.put_nowait(event)
+            self._deliver(event)
         self._accepted.set()
 
     async def _answer(self) -> Finished | Failed:
@@ -109,7 +111,7 @@ class Relay:
             while isinstance(event := await line.events.get(), Delta):
                 self._observe(event)
                 self._generated += event.generated
-                (self.events.put_nowait if self._streamed else self._unsent.append)(event)
+                (self._deliver if self._streamed else self._unsent.append)(event)
             if isinstance(event, PeerGoneError):
                 raise event
             line.ended = True

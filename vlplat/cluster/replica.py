@@ -52,7 +52,10 @@ class Replica:
 
     async def examine(self, launch: Launch, folder: Path, allow_remote_code: bool) -> Footprint:
         def measure() -> Footprint:
+            gc.disable()  # importing makes a million objects and no garbage
             self._examined = examine(folder, launch.options)
+            gc.freeze()
+            gc.enable()
             if self._examined.runs_bundled_code and not allow_remote_code:
                 raise remote_code_forbidden()
             return self._examined.footprint

@@ -4,6 +4,7 @@ import uuid
 
 from vlplat.cluster.reconciler import Reconciler
 from vlplat.protocol.cluster import Route, RouteUpdate
+from vlplat.protocol.keys import KeyRole
 
 
 class RouteBook:
@@ -11,6 +12,11 @@ class RouteBook:
         self.incarnation, self.version = uuid.uuid4().hex, 1
         self._routes: dict[str, tuple[int, Route]] = {}
         self._last_removal = 0
+        self._keys: tuple[int, dict[str, KeyRole]] = 0, {}
+
+    def set_keys(self, keys: dict[str, KeyRole]) -> None:
+        self.version += 1
+        self._keys = self.version, keys
 
     def update(self, reconciler: Reconciler) -> bool:
         """Returns whether anything changed."""
@@ -31,4 +37,5 @@ class RouteBook:
         known = version if incarnation == self.incarnation else -1
         changed = {name: route for name, (stamp, route) in self._routes.items() if stamp > known}
         names = list(self._routes) if self._last_removal > known else None
-        return RouteUpdate(self.incarnation, self.version, changed, names)
+        stamp, keys = self._keys
+        return RouteUpdate(self.incarnation, self.version, changed, names, keys if stamp > known else None)

@@ -1,4 +1,4 @@
-"""A gateway's copy of the routes. It goes on serving from it while the supervisor is away."""
+"""A gateway's copy of the routes and keys. It goes on serving from it while the supervisor is away."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from vlplat.cluster.joining import JoinRefusedError, SupervisorLink
 from vlplat.cluster.waiting import Signal
 from vlplat.protocol.cluster import Route, RouteUpdate
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.keys import KeyRole
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ _POLL_SECONDS = 5.0
 class RouteTable:
     def __init__(self, supervisor: SupervisorLink) -> None:
         self.routes: dict[str, Route] = {}
+        self.keys: dict[str, KeyRole] = {}  # by their hashes
         self.changed = Signal()
         self.on_change: list[Callable[[], None]] = []
         self._supervisor = supervisor
@@ -64,6 +66,8 @@ class RouteTable:
         if update.supervisor == self._incarnation and update.version <= self._version:
             return
         self._incarnation, self._version = update.supervisor, update.version
+        if update.keys is not None:
+            self.keys = update.keys
         if update.names is not None:
             self.routes = {name: self.routes[name] for name in update.names if name in self.routes}
         for name, route in update.changed.items():

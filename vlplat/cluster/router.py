@@ -25,18 +25,18 @@ class Router:
         self.table.on_change.append(self._drop_old_links)
 
     @asynccontextmanager
-    async def admit(self, name: str) -> AsyncIterator[Route]:
-        """Holds a place in the model's queue, or refuses before any work is done."""
+    async def admit(self, name: str, places: int = 1) -> AsyncIterator[Route]:
+        """Holds places in the model's queue, or refuses before any work is done."""
         route = await self.table.find(name)
         if route.refusal and not route.replicas:
             raise _not_ready(route.refusal)
-        if self.open[name] >= route.capacity:
+        if self.open[name] + min(places, route.capacity) > route.capacity:
             raise overloaded(name)
-        self.open[name] += 1
+        self.open[name] += places
         try:
             yield route
         finally:
-            self.open -= Counter([name])
+            self.open -= Counter({name: places})
 
     async def link(
         self, first: Route, keys: Sequence[bytes], full: Collection[Link], is_new: bool = True

@@ -1,4 +1,4 @@
-"""What should run, and what has happened, in SQLite."""
+"""What should run, who may ask, and what has happened, in SQLite."""
 
 import logging
 import sqlite3
@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from vlplat.cluster.deployment import Deployment
 from vlplat.protocol.cluster import ModelEvent
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.keys import KeyInfo
 from vlplat.protocol.models import Launch, LaunchOptions
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,12 @@ MIGRATIONS = [
         id INTEGER PRIMARY KEY, model TEXT NOT NULL, exit_of TEXT UNIQUE, event TEXT NOT NULL
     );
     CREATE INDEX events_of_model ON events (model, id);
+    """,
+    """
+    CREATE TABLE keys (
+        name TEXT PRIMARY KEY, sha256 TEXT NOT NULL UNIQUE, role TEXT NOT NULL, created INTEGER NOT NULL,
+        ends_with TEXT NOT NULL
+    );
     """,
 ]
 
@@ -80,6 +87,23 @@ class Store:
         with self._db:
             self._db.execute("DELETE FROM models WHERE name = ?", (name,))
 
+    def keys(self) -> dict[str, KeyInfo]:
+        """By their hashes."""
+        query = "SELECT sha256, name, role, created, ends_with FROM keys ORDER BY created, name"
+        return {
+            digest: KeyInfo(name=name, role=role, created=created, ends_with=ending)
+            for digest, name, role, created, ending in self._db.execute(query)
+        }
+
+    def add_key(self, digest: str, info: KeyInfo) -> None:
+        with self._db:
+            row = info.name, digest, info.role, info.created, info.ends_with
+            self._db.execute("INSERT INTO keys VALUES (?, ?, ?, ?, ?)", row)
+
+    def delete_key(self, name: str) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM keys WHERE name = ?", (name,))
+
     def workers(self) -> set[str]:
         return {name for (name,) in self._db.execute("SELECT name FROM workers")}
 
@@ -129,5 +153,5 @@ class Store:
     def _unreadable(self, error: Exception) -> VlplatError:
         return VlplatError(
             f"{self._path} cannot be read ({error}). It is left as it is. Restore it from a backup, or "
-            "move it away to start with no models."
+            "move it away to start with no models and no keys."
         )

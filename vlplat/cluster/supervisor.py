@@ -9,6 +9,7 @@ from typing import Any
 
 from vlplat.cluster.actors import Peer, PeerGoneError
 from vlplat.cluster.joining import WORKER
+from vlplat.cluster.keyring import Keyring
 from vlplat.cluster.reconciler import Reconciler, Start, Stop
 from vlplat.cluster.route_book import RouteBook
 from vlplat.cluster.store import Store
@@ -17,6 +18,7 @@ from vlplat.models.registry import load_registry
 from vlplat.protocol import settings
 from vlplat.protocol.cluster import Heartbeat, ModelEvent, RouteUpdate, Vitals
 from vlplat.protocol.errors import VlplatError, launch_error
+from vlplat.protocol.keys import KeyInfo, KeyRole, NewKey
 from vlplat.protocol.models import Launch, LaunchOptions, ModelInfo, Progress, ReplicaInfo, check_name
 from vlplat.protocol.placement import Device, Plan
 
@@ -34,6 +36,8 @@ class Supervisor:
         self._acting: dict[Start | Stop, asyncio.Task[None]] = {}
         self._peers: dict[str, Peer] = {}
         self._stale, self._reconciled = asyncio.Event(), Signal()
+        self._keyring = Keyring(store)
+        self._book.set_keys(self._keyring.roles())
         self._book.update(self._reconciler)
         for problem in load_registry().broken:
             logger.warning(problem)
@@ -123,6 +127,18 @@ class Supervisor:
             self._reconciler.find(name)
         return events
 
+    async def keys(self) -> list[KeyInfo]:
+        return self._keyring.describe()
+
+    async def create_key(self, name: str, role: KeyRole) -> NewKey:
+        made = self._keyring.create(name, role)
+        self._publish_keys()
+        return made
+
+    async def revoke_key(self, name: str, allow_keyless: bool) -> None:
+        self._keyring.revoke(name, allow_keyless)
+        self._publish_keys()
+
     async def workers(self) -> list[dict[str, Any]]:
         return [
             {
@@ -179,6 +195,10 @@ class Supervisor:
         if not texts:
             raise VlplatError(f"No model named {name!r} has been launched here.", 404, "model_not_found")
         return "".join(f"== {worker}\n" * (len(texts) > 1) + text for text, worker in texts.items())
+
+    def _publish_keys(self) -> None:
+        self._book.set_keys(self._keyring.roles())
+        self._reconciled.fire()
 
     def _reconcile(self) -> None:
         self._stale.clear()

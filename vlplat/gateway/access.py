@@ -1,46 +1,110 @@
 """Who may call the server."""
 
+import base64
 import hmac
+import re
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vlplat.cluster.joining import JOIN_PATH
+from vlplat.cluster.route_table import RouteTable
 from vlplat.gateway.errors import error_response
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.keys import OWNER_HEADER, STORED_KEY, KeyRole, hash_key, owner_proof
 
-_OPEN_PATHS = {"/health", "/ready", JOIN_PATH}  # the last checks the cluster's token instead
+_OPEN_PATHS = {"/health", "/ready", "/v1/cluster/auth", JOIN_PATH}  # the last checks the cluster's token
+_PAGES = {"/docs", "/openapi.json"}  # a browser can send these a key, as a password
+_FOR_CHAT = re.compile(r"POST /v1/chat/\w+|GET (/v1/models(/[^/]*)?|/metrics|/docs|/openapi\.json)")
+
+
+def role_needed(method: str, path: str) -> KeyRole | None:
+    if path in _OPEN_PATHS:
+        return None
+    return "chat" if _FOR_CHAT.fullmatch(f"{method} {path}") else "admin"
+
+
+class Access:
+    """Once there is a key, every caller needs one. Until then, local programs may call, but no web page."""
+
+    def __init__(self, table: RouteTable, is_public: bool, cluster_token: str | None) -> None:
+        self._table, self._is_public = table, is_public
+        # A shell that holds a stored key for its commands must not make that one immortal.
+        key = settings.api_key()
+        self._own_key = hash_key(key.encode()) if key and not re.fullmatch(STORED_KEY, key) else None
+        self._owner = owner_proof(cluster_token).encode() if cluster_token else None
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._own_key or self._table.keys)
+
+    @property
+    def needs_key(self) -> bool:
+        return self.has_keys or self._is_public or not self._table.is_known
+
+    async def check(self, method: str, path: str, headers: Headers) -> None:
+        if (needed := role_needed(method, path)) is None or self._is_owner(path, headers):
+            return
+        given = hash_key(_key_in(headers, path))
+        if given != self._own_key and not self._table.is_known:  # if the keys cannot be had, nobody is let in
+            await self._table.refresh()
+        role = "admin" if given == self._own_key else self._table.keys.get(given)
+        if not self.needs_key:
+            _check_origin(headers)
+        elif role is None:
+            raise VlplatError(
+                "This server needs a valid API key. Set VLPLAT_API_KEY, or send `Authorization: Bearer KEY`. "
+                "`vlplat keys create NAME` makes one, on the server's machine.",
+                401,
+                "invalid_api_key",
+            )
+        elif role != "admin" and needed == "admin":
+            raise VlplatError(
+                "This key may only chat. Use one made with `vlplat keys create NAME --role admin`.",
+                403,
+                "insufficient_role",
+            )
+
+    def _is_owner(self, path: str, headers: Headers) -> bool:
+        proof = headers.get(OWNER_HEADER, "").encode("latin-1")
+        is_about_keys = path == "/v1/keys" or path.startswith("/v1/keys/")
+        return bool(is_about_keys and self._owner and hmac.compare_digest(proof, self._owner))
 
 
 class AccessGuard:
-    """With a key, every caller needs it. Without one, only programs on this machine may call: no web page."""
-
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._api_key = app, api_key
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        guarded = scope["type"] == "http" and scope["path"] not in _OPEN_PATHS
-        refusal = self._refusal(Headers(scope=scope)) if guarded else None
-        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
+        try:
+            if scope["type"] == "http":
+                await self._access.check(scope["method"], scope["path"], Headers(scope=scope))
+        except VlplatError as refusal:
+            response = error_response(refusal)
+            if refusal.status == 401 and scope["path"] in _PAGES:
+                response.headers["WWW-Authenticate"] = 'Basic realm="Give an API key as the password"'
+            await response(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> VlplatError | None:
-        if self._api_key is not None:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            given = key.strip().encode("latin-1")
-            if scheme.lower() == "bearer" and hmac.compare_digest(given, self._api_key.encode()):
-                return None
-            message = (
-                "This server needs its API key. Set VLPLAT_API_KEY, or send `Authorization: Bearer KEY`."
-            )
-            return VlplatError(message, 401, "invalid_api_key")
-        host, origin = headers.get("host", ""), headers.get("origin")
-        if _names_this_machine(host) and origin in (None, f"http://{host}"):
-            return None
-        return VlplatError(
+
+def _key_in(headers: Headers, path: str) -> bytes:
+    scheme, _, value = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "basic" and path in _PAGES:  # elsewhere, another site's page could use it
+        with suppress(ValueError):
+            return base64.b64decode(value).partition(b":")[2]
+    return value.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+
+
+def _check_origin(headers: Headers) -> None:
+    host, origin = headers.get("host", ""), headers.get("origin")
+    if not _names_this_machine(host) or origin not in (None, f"http://{host}"):
+        raise VlplatError(
             "A server with no API key answers only at a loopback address, and to no other site's pages. "
-            "Start it with VLPLAT_API_KEY set to allow more.",
+            "To allow more, make a key with `vlplat keys create NAME`.",
             403,
             "forbidden_origin",
         )

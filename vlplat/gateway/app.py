@@ -1,40 +1,51 @@
 """The gateway's routes, put together."""
 
+import functools
 from collections.abc import Callable
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI
+from fastapi.responses import HTMLResponse, JSONResponse
 
 from vlplat.cluster.joining import SupervisorLink
 from vlplat.cluster.router import Router
-from vlplat.gateway.access import AccessGuard
-from vlplat.gateway.chat import ChatResponse
+from vlplat.gateway import docs_page, openapi
+from vlplat.gateway.access import Access, AccessGuard
+from vlplat.gateway.chat import chat_routes
 from vlplat.gateway.errors import handle_errors
+from vlplat.gateway.keys import key_routes
 from vlplat.gateway.metrics import Metrics
 from vlplat.gateway.models import model_routes
-from vlplat.gateway.openai_request import ChatBody
 from vlplat.gateway.operations import Doorway, operation_routes
 from vlplat.gateway.placement import placement_routes
-from vlplat.gateway.validation import read_body
 from vlplat.media.fetch import Fetcher
-from vlplat.protocol import settings
 
 
 def create_app(
     supervisor: SupervisorLink,
     router: Router,
     fetcher: Fetcher,
+    access: Access,
     doorway: Doorway | None,
     stop: Callable[[], None],
 ) -> FastAPI:
     app, metrics = FastAPI(openapi_url=None), Metrics(supervisor, router)
     handle_errors(app)
-    app.add_middleware(AccessGuard, api_key=settings.api_key())
-
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return ChatResponse(await read_body(request, ChatBody), router, fetcher, metrics)
-
+    app.add_middleware(AccessGuard, access=access)
+    app.include_router(chat_routes(router, fetcher, metrics))
     app.include_router(model_routes(supervisor, router))
     app.include_router(placement_routes(supervisor))
+    app.include_router(key_routes(supervisor, router.table, access))
     app.include_router(operation_routes(supervisor, router, metrics, doorway, stop))
+    description = functools.cache(lambda: openapi.describe(app))
+
+    @app.get("/openapi.json", include_in_schema=False)
+    def describe() -> JSONResponse:
+        return JSONResponse(description())
+
+    @app.get("/docs", include_in_schema=False)
+    def show_docs() -> HTMLResponse:
+        return HTMLResponse(
+            docs_page.render(description()), headers={"Content-Security-Policy": docs_page.POLICY}
+        )
+
     return app

@@ -6,19 +6,27 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 
-from starlette.responses import JSONResponse, Response
+from fastapi import APIRouter, Request
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from vlplat.cluster.relay import Relay
 from vlplat.cluster.router import Router
 from vlplat.gateway.errors import error_response
 from vlplat.gateway.metrics import Meter, Metrics
-from vlplat.gateway.openai_reply import Json, ReplyShapes
-from vlplat.gateway.openai_request import ChatBody, translate
+from vlplat.gateway.openai_reply import ReplyShapes, count_reply
+from vlplat.gateway.openai_request import ChatBody
+from vlplat.gateway.openai_shapes import Chunk, Completion, Count
+from vlplat.gateway.openapi import streams, takes
+from vlplat.gateway.translate import translate
+from vlplat.gateway.validation import read_body
 from vlplat.media.fetch import Fetcher
-from vlplat.protocol.chat import Delta, Event, Failed
+from vlplat.protocol.chat import ChatRequest, Delta, Event, Failed, Finished
+from vlplat.protocol.cluster import Route
 from vlplat.protocol.errors import VlplatError, as_error, error_body
 
 logger = logging.getLogger(__name__)
@@ -31,6 +39,22 @@ _STREAM_HEADERS = [
 ]
 
 
+def chat_routes(router: Router, fetcher: Fetcher, metrics: Metrics) -> APIRouter:
+    routes = APIRouter(prefix="/v1/chat")
+
+    @routes.post("/completions", response_model=Completion, openapi_extra=takes(ChatBody) | streams(Chunk))
+    async def chat(request: Request) -> Response:
+        """OpenAI's chat completion, whole or streamed."""
+        return ChatResponse(await read_body(request, ChatBody), router, fetcher, metrics)
+
+    @routes.post("/count", response_model=Count, openapi_extra=takes(ChatBody))
+    async def count(request: Request) -> Response:
+        """What a chat request's prompt and each of its images would take. Nothing is generated."""
+        return CountResponse(await read_body(request, ChatBody), router, fetcher, metrics)
+
+    return routes
+
+
 class ChatResponse(Response):
     """Does the work while it watches the socket, so that a client who leaves at any point cancels it.
 
@@ -40,7 +64,10 @@ class ChatResponse(Response):
     def __init__(self, body: ChatBody, router: Router, fetcher: Fetcher, metrics: Metrics) -> None:
         super().__init__()
         self._chat, self._router, self._fetcher, self._metrics = body, router, fetcher, metrics
-        self._id = f"chatcmpl-{uuid.uuid4().hex}"
+        self._id, self._started = f"chatcmpl-{uuid.uuid4().hex}", time.monotonic()
+        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()  # each beside its choice's index
+        self._relays: list[Relay] = []
+        self._meter: Meter | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._answer(scope, receive, send))
@@ -54,75 +81,98 @@ class ChatResponse(Response):
             answering.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, deaths = time.monotonic(), 0
-        meter: Meter | None = None
-
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message = {**message, "headers": [*message["headers"], (b"x-request-id", self._id.encode())]}
             await send(message)
 
         try:
-            async with self._router.admit(self._chat.model) as route:
-                meter = self._metrics.meter(self._chat.model, started)
+            async with self._router.admit(self._chat.model, self._chat.n) as route:
+                self._meter = self._metrics.meter(self._chat.model, self._started)
                 request = await translate(self._chat, self._id, self._fetcher)
-                with closing(Relay(self._router, route, request, self._chat.stream, meter.see)) as relay:
-                    try:
-                        await self._reply(relay, scope, receive, send_with_id)
-                    finally:
-                        deaths = relay.deaths
+                with ExitStack() as relays:
+                    if whole := await self._reply(route, request, relays, send_with_id):
+                        await Response(json.dumps(whole), media_type="application/json")(
+                            scope, receive, send_with_id
+                        )
         except Exception as error:
             if not isinstance(error, VlplatError):
                 logger.exception("%s failed", self._id)
-            meter = meter or self._metrics.meter(self._chat.model, started)
-            meter.outcome = (refusal := as_error(error, "The request")).code
+            self._meter = self._meter or self._metrics.meter(self._chat.model, self._started)
+            self._meter.outcome = (refusal := as_error(error, "The request")).code
             await error_response(refusal)(scope, receive, send_with_id)
         finally:
-            if meter:
-                meter.close(deaths)
+            if self._meter:
+                self._meter.close(sum(relay.deaths for relay in self._relays))
 
-    async def _reply(self, relay: Relay, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _start(
+        self, route: Route, request: ChatRequest, relays: ExitStack, meter: Meter | None
+    ) -> None:
+        index = len(self._relays)
+        deliver = partial(self._deliver, index)
+        observe = meter.see if meter else lambda _: None
+        relay = Relay(self._router, route, request, self._chat.stream, deliver, observe, index > 0)
+        self._relays.append(relays.enter_context(closing(relay)))
         await relay.accepted()
-        shapes = ReplyShapes(self._id, self._chat.model, self._chat.logprobs)
+
+    def _deliver(self, index: int, event: Event) -> None:
+        self._events.put_nowait((index, event))
+
+    async def _reply(self, route: Route, request: ChatRequest, relays: ExitStack, send: Send) -> object:
+        """Gives the whole reply, or None once it has sent a stream."""
+        await self._start(route, request, relays, self._meter)
+        for index in range(1, self._chat.n):  # in turn, so that they find the images prepared
+            sampling = replace(request.sampling, seed=request.sampling.seed + index)
+            sibling = replace(request, id=f"{self._id}-{index}", sampling=sampling)
+            await self._start(route, sibling, relays, self._metrics.meter(self._chat.model, self._started))
+        shapes = ReplyShapes(self._id, self._chat)
         if not self._chat.stream:
-            await JSONResponse(await _whole(relay.events, shapes))(scope, receive, send)
-            return
+            while not shapes.is_complete:
+                index, event = await self._events.get()
+                if isinstance(event, Failed):
+                    raise event.error
+                shapes.record(index, event)
+            return shapes.completion()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        async for text in self._stream(relay.events, shapes):
+        async for text in self._stream(shapes):
             await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
         await send({"type": "http.response.body"})
+        return None
 
-    async def _stream(self, events: asyncio.Queue[Event], shapes: ReplyShapes) -> AsyncIterator[str]:
-        yield _data(shapes.opening_chunk())
-        while True:
+    async def _stream(self, shapes: ReplyShapes) -> AsyncIterator[str]:
+        yield "".join(_data(shapes.opening_chunk(index)) for index in range(self._chat.n))
+        while not shapes.is_complete:
             try:
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                    event = await events.get()
+                    index, event = await self._events.get()
             except TimeoutError:
                 yield ": keep-alive\n\n"
                 continue
-            if not isinstance(event, Delta):
+            if isinstance(event, Failed):
+                yield _data(error_body(event.error))
                 break
-            if event.text or self._chat.logprobs:
-                yield _data(shapes.text_chunk(event))
-        if isinstance(event, Failed):
-            yield _data(error_body(event.error))
-        else:
-            yield _data(shapes.closing_chunk(event))
-            if self._chat.stream_options.include_usage:
-                yield _data(shapes.usage_chunk(event))
+            shapes.record(index, event)
+            if not isinstance(event, Delta):
+                yield _data(shapes.closing_chunk(index))
+            elif event.text or event.reasoning or event.calls or self._chat.logprobs:
+                yield _data(shapes.delta_chunk(index, event))
+        if shapes.is_complete and self._chat.stream_options.include_usage:
+            yield _data(shapes.usage_chunk())
         yield "data: [DONE]\n\n"
 
 
-async def _whole(events: asyncio.Queue[Event], shapes: ReplyShapes) -> Json:
-    deltas = []
-    while isinstance(event := await events.get(), Delta):
-        deltas.append(event)
-    if isinstance(event, Failed):
-        raise event.error
-    return shapes.completion(deltas, event)
+class CountResponse(ChatResponse):
+    async def _reply(self, route: Route, request: ChatRequest, relays: ExitStack, send: Send) -> object:
+        await self._start(route, replace(request, count_only=True), relays, None)
+        _, end = await self._events.get()
+        if isinstance(end, Failed):
+            raise end.error
+        assert isinstance(end, Finished) and self._meter
+        self._meter.outcome = "counted"
+        now = self._router.table.routes.get(self._chat.model, route)  # it may have been asleep
+        return count_reply(end, now.info.context_length or 0)
 
 
-def _data(payload: Json) -> str:
+def _data(payload: object) -> str:
     # ASCII only: some clients' line readers also split at U+2028 and its kin.
     return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"

@@ -25,7 +25,9 @@ def handle_errors(app: FastAPI) -> None:
             error = field_error(error.errors()[0])
         elif isinstance(error, HTTPException):
             message = f"{error.detail}: {request.method} {request.url.path}. The OpenAI base URL ends in /v1."
-            error = VlplatError(message, error.status_code, "unknown_route")
+            response = error_response(VlplatError(message, error.status_code, "unknown_route"))
+            response.headers.update(error.headers or {})
+            return response
         return error_response(as_error(error, "The request"))
 
     for kind in (VlplatError, RequestValidationError, HTTPException, ClientDisconnect, Exception):

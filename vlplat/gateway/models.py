@@ -1,46 +1,82 @@
 """The routes that launch, describe and terminate models. Field names follow Xinference's."""
 
 import asyncio
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import PlainTextResponse
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, GetJsonSchemaHandler
+from typing_extensions import TypedDict
 
 from vlplat.cluster.joining import SupervisorLink
 from vlplat.cluster.router import Router
+from vlplat.gateway.openapi import takes
 from vlplat.gateway.validation import Body, read_body
+from vlplat.gateway.xinference import XinferenceFields
+from vlplat.protocol.cluster import ModelEvent
 from vlplat.protocol.errors import VlplatError, launch_error
-from vlplat.protocol.models import LaunchOptions, ReplicaInfo
+from vlplat.protocol.models import LaunchOptions, ModelInfo, Progress, ReplicaInfo, Status
+from vlplat.protocol.placement import Plan
 from vlplat.protocol.validation import validate
 
-LogLines = Annotated[int, Query(ge=1)]
+LogLines = Annotated[int, Query(ge=1, le=10**9)]
 
 
 ReplicaCount = Annotated[int, Field(ge=1, le=10_000, validation_alias=AliasChoices("replicas", "replica"))]
 
 
-class LaunchBody(Body):
+class LaunchBody(XinferenceFields):
     model_config = Body.model_config | {"extra": "allow"}  # the rest is `LaunchOptions`
 
-    model_name: str
-    model_uid: str | None = None
     replicas: ReplicaCount = 1
+
+    def launch_options(self) -> LaunchOptions:
+        own, translated = self.model_extra or {}, self.options()
+        if twice := next((name for name in translated if name in own), None):
+            raise VlplatError(f"{twice} is given in Xinference's words too. Leave one out.", param=twice)
+        return validate(own | translated, LaunchOptions)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = super().__get_pydantic_json_schema__(core_schema, handler)
+        own = handler.resolve_ref_schema(schema)
+        own["properties"] |= LaunchOptions.model_json_schema()["properties"]
+        own["additionalProperties"] = False
+        return schema
 
 
 class ScaleBody(Body):
     replicas: ReplicaCount
 
 
+class Launched(TypedDict):
+    model_uid: str
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelInfo]
+
+
+class ReplicaView(TypedDict):
+    replica_id: str
+    worker: str
+    status: Status
+    pid: int | None
+    device_map: dict[str, str]
+    plan: Plan | None
+    stats: dict[str, int]
+
+
 def model_routes(supervisor: SupervisorLink, router: Router) -> APIRouter:
     routes, call = APIRouter(prefix="/v1/models"), supervisor.call
 
-    @routes.post("")
-    async def launch(request: Request, wait_ready: bool = True) -> dict[str, str]:
+    @routes.post("", openapi_extra=takes(LaunchBody))
+    async def launch(request: Request, wait_ready: bool = True) -> Launched:
+        """Launch a model, and return when it is ready."""
         body = await read_body(request, LaunchBody)
-        options = validate(body.model_extra, LaunchOptions)
         replicas = body.replicas if "replicas" in body.model_fields_set else None
-        name = await call("launch", body.model_name, body.model_uid, options, replicas, seconds=20)
+        name = await call("launch", body.ref(), body.name(), body.launch_options(), replicas, seconds=20)
         while wait_ready and (state := await call("progress", name)).stage != "ready":
             if state.error:
                 raise launch_error(state.error)
@@ -48,7 +84,8 @@ def model_routes(supervisor: SupervisorLink, router: Router) -> APIRouter:
         return {"model_uid": name}
 
     @routes.get("")
-    async def list_models() -> dict[str, Any]:
+    async def list_models() -> ModelList:
+        """The launched models."""
         try:
             models = await call("list_models", seconds=3)
         except VlplatError as error:  # clients list models before they chat, and chatting still works
@@ -59,25 +96,30 @@ def model_routes(supervisor: SupervisorLink, router: Router) -> APIRouter:
             models = [info.model_copy(update={"notices": [*info.notices, stale]}) for info in infos]
         return {"object": "list", "data": models}
 
-    @routes.get("/{name}")
+    @routes.get("/{name}", response_model=ModelInfo)
     async def describe(name: str) -> Any:
+        """One of them."""
         return await call("describe", name)
 
-    @routes.patch("/{name}")
+    @routes.patch("/{name}", response_model=ModelInfo, openapi_extra=takes(ScaleBody))
     async def scale(name: str, request: Request) -> Any:
+        """Change its number of replicas, and return when so many run."""
         return await call("scale", name, (await read_body(request, ScaleBody)).replicas, seconds=None)
 
     @routes.delete("/{name}")
     async def terminate(name: str) -> None:
+        """Stop it, and return when its name and memory are free."""
         await call("terminate", name, seconds=None)
         await router.table.refresh()
 
-    @routes.get("/{name}/progress")
+    @routes.get("/{name}/progress", response_model=Progress)
     async def progress(name: str) -> Any:
+        """How far its launch has come."""
         return await call("progress", name)
 
-    @routes.get("/{name}/replicas")
+    @routes.get("/{name}/replicas", response_model=list[ReplicaView])
     async def replicas(name: str) -> list[dict[str, Any]]:
+        """Its replicas. The contents of stats can change between releases."""
         found: list[tuple[str, ReplicaInfo]] = await call("replicas", name)
         stats = await asyncio.gather(*(router.stats(replica) for _, replica in found))
         return [
@@ -90,12 +132,14 @@ def model_routes(supervisor: SupervisorLink, router: Router) -> APIRouter:
             for (worker, replica), own in zip(found, stats, strict=True)
         ]
 
-    @routes.get("/{name}/events")
+    @routes.get("/{name}/events", response_model=list[ModelEvent])
     async def events(name: str) -> Any:
+        """What has happened to it."""
         return await call("events", name)
 
-    @routes.get("/{name}/logs")
+    @routes.get("/{name}/logs", response_class=PlainTextResponse)
     async def logs(name: str, lines: LogLines = 200) -> PlainTextResponse:
+        """The end of its log."""
         return PlainTextResponse(await call("read_log", name, lines))
 
     return routes

@@ -1,61 +1,63 @@
-"""OpenAI's chat request, translated to ours."""
+"""The body of OpenAI's chat request, with the fields that vlplat adds."""
 
-import asyncio
-import secrets
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from vlplat.gateway.validation import Body
-from vlplat.media.fetch import Fetcher
-from vlplat.protocol.chat import ChatRequest, ImagePart, Message, Sampling
-from vlplat.protocol.errors import VlplatError
+from vlplat.gateway.openai_parts import Fps, Part, PixelBounds
+from vlplat.gateway.openai_tools import Call, ResponseFormat, ToolChoice, ToolSpec
+from vlplat.gateway.validation import Body, parse_json
+from vlplat.protocol import limits
+from vlplat.protocol.chat import Json
 
-MAX_IMAGES = 256
-_FETCHES_AT_ONCE = 8
-
-
-class ImageUrl(Body):
-    url: str
-    detail: Literal["auto", "low", "high"] = "auto"
-
-
-class Part(Body):
-    ignored = frozenset({"cache_control"})
-
-    type: Literal["text", "image_url"]
-    text: str | None = None
-    image_url: ImageUrl | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _other_spellings(cls, data: Any) -> Any:
-        if isinstance(data, str):
-            return {"type": "text", "text": data}
-        if isinstance(data, dict) and data.get("type") == "image" and "image" in data:  # Qwen's
-            data = {**data, "type": "image_url", "image_url": data["image"], "image": None}
-        if isinstance(data, dict) and isinstance(data.get("image_url"), str):
-            data = {**data, "image_url": {"url": data["image_url"]}}
-        return cls._drop_idle_fields(data)  # type: ignore[operator]
-
-    @model_validator(mode="after")
-    def _holds_what_it_says(self) -> Self:
-        if self.model_fields_set != {"type", self.type}:
-            raise ValueError(f'a part of type "{self.type}" must have the field "{self.type}", and no other')
-        return self
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class ChatMessage(Body):
-    ignored = frozenset({"name", "annotations", "refusal", "parsed"})
-    neutral: ClassVar = {"tool_calls": ([],)}
+    ignored = frozenset(
+        {"name", "id", "annotations", "refusal", "parsed", "cache_control"}
+        | {"provider_specific_fields", "reasoning_details"}
+    )
 
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[Part] = Field(default_factory=list)
+    reasoning_content: str = ""
+    tool_calls: list[Call] = Field(default_factory=list, max_length=limits.TOOLS)
+    tool_call_id: str | None = None
 
-    @field_validator("content", mode="before")
+    @classmethod
+    def respell(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if isinstance(thought := data.get("reasoning"), str):
+            data = {"reasoning_content": thought} | {
+                name: v for name, v in data.items() if name != "reasoning"
+            }
+        if data.get("role") == "assistant" and isinstance(content := data.get("content"), list):
+            thoughts = list(map(_thought_in, content))
+            data["content"] = [part for part, own in zip(content, thoughts, strict=True) if own is None]
+            data.setdefault("reasoning_content", "".join(filter(None, thoughts)))
+        return data
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[Part] | None)
     @classmethod
     def _as_parts(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
+        return [value] if isinstance(value, str | dict) else value
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.role != "assistant" and (self.tool_calls or self.reasoning_content):
+            raise ValueError("only the assistant has tool_calls or reasoning")
+        return self
+
+
+def _thought_in(part: object) -> str | None:
+    if isinstance(part, dict) and part.get("type") in ("thinking", "reasoning"):
+        thought = part.get(part["type"]) or part.get("text") or ""
+        return thought if isinstance(thought, str) else None
+    return None
 
 
 class StreamOptions(Body):
@@ -64,28 +66,33 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
+class BoxOptions(Body):
+    image: int | None = Field(None, ge=0, description="Its index in the reply's images. Default: the last.")
+    scale: float | None = Field(
+        None, ge=0.001, description="What the model writes for the far edges. Default: its family's."
+    )
+
+
+class MediaDefaults(PixelBounds):
+    fps: Fps | None = None
+
+
 class ChatBody(Body):
     ignored = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"}
-        | {"prompt_cache_key", "prompt_cache_retention"}
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prediction"}
     )
-    neutral: ClassVar = {
-        "n": (1,),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "logit_bias": ({},),
-        "response_format": ({"type": "text"},),
-        "modalities": (["text"],),
-        "chat_template_kwargs": ({},),
-    }
+    neutral: ClassVar = {"modalities": (["text"],), "functions": ([],), "best_of": (1,)}
 
     model: str
     messages: list[ChatMessage] = Field(min_length=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    n: int = Field(default=1, ge=1, le=limits.CHOICES)
     max_tokens: int | None = Field(default=None, ge=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
-    max_image_tokens: int | None = Field(default=None, ge=1)
+    max_image_tokens: int | None = Field(None, ge=1, description="Shared by all images, pages and frames.")
+    mm_processor_kwargs: MediaDefaults = Field(MediaDefaults(), description="For parts that do not say.")
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = Field(default=None, ge=-1)
@@ -93,75 +100,56 @@ class ChatBody(Body):
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    logit_bias: dict[TokenId, Bias] = Field(default_factory=dict)
     seed: int | None = None
-    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
-        default_factory=list, max_length=64
-    )
+    stop: list[StopString] = Field(default_factory=list, max_length=64)
     ignore_eos: bool = False
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    tools: list[ToolSpec] = Field(default_factory=list, max_length=limits.TOOLS)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = Field(default_factory=dict, max_length=64)
+    enable_thinking: bool | None = Field(None, description="The same as in chat_template_kwargs.")
+    boxes: BoxOptions | None = Field(None, description="List the answer's boxes and points, in pixels.")
 
-    @field_validator("stop", mode="before")
+    @classmethod
+    def respell(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if isinstance(messages := data.get("messages"), list):
+            contents = (message.get("content") for message in messages if isinstance(message, dict))
+            if (
+                len(messages) + sum(len(parts) for parts in contents if isinstance(parts, list))
+                > limits.PARTS
+            ):
+                raise limits.over_limit(
+                    f"The request has more than {limits.PARTS:,} messages and parts. Send fewer."
+                )
+        if beside := {name: data.pop(name) for name in ("min_pixels", "max_pixels") if name in data}:
+            given = data.get("mm_processor_kwargs", {})
+            data["mm_processor_kwargs"] = beside | given if isinstance(given, dict) else given
+        return data
+
+    @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
     @classmethod
     def _as_list(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
-
-async def translate(body: ChatBody, request_id: str, fetcher: Fetcher) -> ChatRequest:
-    if body.top_logprobs and not body.logprobs:
-        raise VlplatError('top_logprobs needs "logprobs": true.', param="top_logprobs")
-    images = await _fetch_images(body, fetcher)
-    messages = tuple(
-        Message(
-            "system" if message.role == "developer" else message.role,
-            tuple(images[m, p] if part.text is None else part.text for p, part in enumerate(message.content)),
-        )
-        for m, message in enumerate(body.messages)
+    @field_validator(
+        "tool_choice", mode="before", json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice
     )
-    sampling = Sampling(
-        seed=secrets.randbits(63) if body.seed is None else body.seed,
-        temperature=body.temperature,
-        top_p=body.top_p,
-        top_k=body.top_k,
-        min_p=body.min_p,
-        repetition_penalty=body.repetition_penalty,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-    )
-    return ChatRequest(
-        id=request_id,
-        messages=messages,
-        sampling=sampling,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        max_image_tokens=body.max_image_tokens,
-        stop=tuple(body.stop),
-        ignore_eos=body.ignore_eos,
-        top_logprobs=body.top_logprobs if body.logprobs else None,
-    )
+    @classmethod
+    def _as_object(cls, value: object) -> object:
+        return ToolChoice.respell(value)
 
+    @field_validator("boxes", mode="before", json_schema_input_type=bool | BoxOptions)
+    @classmethod
+    def _as_options(cls, value: object) -> object:
+        return ({} if value else None) if isinstance(value, bool) else value
 
-async def _fetch_images(body: ChatBody, fetcher: Fetcher) -> dict[tuple[int, int], ImagePart]:
-    sources = {
-        (m, p): part.image_url
-        for m, message in enumerate(body.messages)
-        for p, part in enumerate(message.content)
-        if part.image_url
-    }
-    if len(sources) > MAX_IMAGES:
-        raise VlplatError(
-            f"The request has {len(sources):,} images. Send at most {MAX_IMAGES}.", param="messages"
-        )
-    turn = asyncio.Semaphore(_FETCHES_AT_ONCE)
-
-    async def fetch(place: tuple[int, int], source: ImageUrl) -> ImagePart:
-        param = "messages[{}].content[{}]".format(*place)
-        async with turn:
-            data = await fetcher.fetch(source.url, param)
-        return await asyncio.to_thread(ImagePart.of, data, source.detail == "low", param)
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = {place: group.create_task(fetch(place, source)) for place, source in sources.items()}
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return {place: task.result() for place, task in tasks.items()}
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _parsed(cls, value: object) -> object:
+        return parse_json(value) if isinstance(value, str) else value  # as Xinference allows

@@ -9,7 +9,9 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from typing_extensions import TypedDict
 
 from vlplat.cluster.joining import JOIN_PATH, PROOF_HEADER, PROTOCOL, SupervisorLink, proof_of
 from vlplat.cluster.router import Router
@@ -26,6 +28,27 @@ class Doorway:
     port: int
 
 
+class Health(TypedDict):
+    status: str
+    service: str
+    version: str
+
+
+class Readiness(TypedDict):
+    status: str
+
+
+class WorkerView(TypedDict):
+    name: str
+    address: str
+    models: list[str]
+
+
+class Stopping(TypedDict):
+    result: bool
+    pid: int
+
+
 def operation_routes(
     supervisor: SupervisorLink,
     router: Router,
@@ -36,27 +59,30 @@ def operation_routes(
     routes, release = APIRouter(), version("vlplat")
 
     @routes.get("/health")
-    async def health() -> dict[str, str]:
+    async def health() -> Health:
+        """Whether the gateway answers."""
         return {"status": "ok", "service": "vlplat", "version": release}
 
     @routes.get("/ready")
-    async def ready(model: str | None = None) -> dict[str, str]:
-        """Whether some model, or the one that is named, would answer. It needs no key, so that is all."""
+    async def ready(model: str | None = None) -> Readiness:
+        """Whether some model, or the one that is named, would answer."""
         known = router.table.routes
         asked = [route for name, route in known.items() if model in (None, name)]
         if not any(route.replicas or route.info.status == "IDLE" for route in asked):
             raise VlplatError("No model is ready to answer.", 503, "model_not_ready")
         return {"status": "ready"}
 
-    @routes.get("/metrics")
+    @routes.get("/metrics", response_class=PlainTextResponse)
     async def show_metrics() -> Response:
+        """For Prometheus."""
         return Response(await metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    @routes.get("/v1/workers")
+    @routes.get("/v1/workers", response_model=list[WorkerView])
     async def workers() -> Any:
+        """The workers that have joined."""
         return await supervisor.call("workers")
 
-    @routes.get(JOIN_PATH)
+    @routes.get(JOIN_PATH, include_in_schema=False)
     async def join(request: Request) -> dict[str, Any]:
         if doorway is None:
             raise VlplatError("This is a gateway. Join the supervisor's URL.", 404, "unknown_route")
@@ -66,7 +92,8 @@ def operation_routes(
         return {"protocol": PROTOCOL, "version": release, "host": doorway.host, "port": doorway.port}
 
     @routes.delete("/v1/clusters")
-    async def shutdown(keep: bool = False) -> dict[str, int | bool]:
+    async def shutdown(keep: bool = False) -> Stopping:
+        """Terminate every model, unless they are kept, and stop the server."""
         models = [] if keep else await supervisor.call("list_models")
         endings = (supervisor.call("terminate", model.id, seconds=None) for model in models)
         for failure in await asyncio.gather(*endings, return_exceptions=True):

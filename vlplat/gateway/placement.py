@@ -6,29 +6,33 @@ from fastapi import APIRouter, Request
 
 from vlplat.cluster.joining import SupervisorLink
 from vlplat.gateway.models import LaunchBody
+from vlplat.gateway.openapi import takes
 from vlplat.gateway.validation import read_body
-from vlplat.protocol.models import LaunchOptions
 from vlplat.protocol.placement import Device, Plan, parse_assumed
-from vlplat.protocol.validation import validate
 
 
 class PlanBody(LaunchBody):
     assume: str | None = None
 
 
+class WorkerDevice(Device):
+    worker: str
+
+
 def placement_routes(supervisor: SupervisorLink) -> APIRouter:
     routes = APIRouter(prefix="/v1")
 
-    @routes.post("/plan")
+    @routes.post("/plan", openapi_extra=takes(PlanBody))
     async def plan(request: Request) -> Plan:
+        """Where a launch would put a model, and whether it fits. Nothing is launched."""
         body = await read_body(request, PlanBody)
         assumed = [] if body.assume is None else parse_assumed(body.assume)
-        options = validate(body.model_extra, LaunchOptions)
-        made: Plan = await supervisor.call("plan", body.model_name, options, assumed, seconds=None)
+        made: Plan = await supervisor.call("plan", body.ref(), body.launch_options(), assumed, seconds=None)
         return made
 
-    @routes.get("/devices")
+    @routes.get("/devices", response_model=list[WorkerDevice])
     async def devices() -> list[dict[str, Any]]:
+        """Every worker's devices."""
         found: dict[str, list[Device]] = await supervisor.call("devices")
         return [{"worker": worker} | device.model_dump() for worker in found for device in found[worker]]
 

@@ -5,10 +5,17 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
 from dataclasses import dataclass
+from pathlib import Path
 
 import uvicorn
 
@@ -18,6 +25,7 @@ from vlplat.cluster.identity import cluster_token
 from vlplat.cluster.joining import SupervisorLink, at_address, by_url
 from vlplat.cluster.nodes import running_supervisor, running_worker
 from vlplat.cluster.router import Router
+from vlplat.gateway.access import Access
 from vlplat.gateway.app import create_app
 from vlplat.gateway.operations import Doorway
 from vlplat.media.fetch import Fetcher
@@ -36,6 +44,7 @@ class Http:
     host: str
     port: int
     allow_private_urls: bool
+    media_folders: Sequence[Path]
 
 
 def serve(http: Http, allow_remote_code: bool) -> None:
@@ -124,11 +133,20 @@ class _Process:
     async def add_gateway(
         self, listener: socket.socket, http: Http, link: SupervisorLink, doorway: Doorway | None
     ) -> None:
-        router = Router(link)
+        router, fetcher = Router(link), Fetcher(http.allow_private_urls, http.media_folders)
+        with suppress(VlplatError):  # `follow` reports it, and until it has the keys nobody is let in
+            await router.table.refresh()
+        is_public = not settings.is_loopback(http.host)
+        access = Access(router.table, is_public, doorway.token if doorway else None)
+        if is_public and router.table.is_known and not access.has_keys:
+            raise VlplatError(
+                f"Other machines could reach {http.host}, so it needs a key. Set VLPLAT_API_KEY, or make one "
+                "with `vlplat keys create NAME --role admin`."
+            )
         self.loops.append(following := asyncio.create_task(router.table.follow()))
         self.parts.callback(following.cancel)
         config = uvicorn.Config(
-            create_app(link, router, Fetcher(http.allow_private_urls), doorway, self.stopping.set),
+            create_app(link, router, fetcher, access, doorway, self.stopping.set),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -176,8 +194,6 @@ async def _keep_log_short() -> None:
 
 def _listen(http: Http) -> socket.socket:
     host, port = http.host, http.port
-    if not settings.is_loopback(host) and settings.api_key() is None:
-        raise VlplatError(f"Other machines could reach {host}, so it needs a key. Set VLPLAT_API_KEY.")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)

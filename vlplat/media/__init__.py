@@ -1,1 +1,1 @@
-"""Fetching and decoding images, and the image budget."""
+"""Fetching and decoding images, documents and videos, and the image budget."""

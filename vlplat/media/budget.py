@@ -1,10 +1,55 @@
-"""How many tokens an image may take."""
+"""How many tokens an image, a page or a frame may take, and which of them are shown."""
+
+import math
+
+from vlplat.media.source import Survey
+from vlplat.protocol import limits
+from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.media import ImagePart, VideoPart
 
 DEFAULT_IMAGE_TOKENS = 4096
 LOW_DETAIL_TOKENS = 256
+FRAME_TOKENS = 768  # at most, with no budget
+DEFAULT_FPS = 2.0
+_FEWEST_FRAMES, _MOST_FRAMES = 4, 128  # that are sampled unasked
 
 
 def image_limit(low_detail: bool, images: int, budget: int | None) -> int:
     """One image's limit. A request's `budget` is shared evenly among its images, and replaces the default."""
     limit = DEFAULT_IMAGE_TOKENS if budget is None else max(1, budget // images)
     return min(limit, LOW_DETAIL_TOKENS) if low_detail else limit
+
+
+def chosen_pages(part: ImagePart, survey: Survey) -> list[int]:
+    """Their indices, in the order that was asked for."""
+    ranges = [(first, last or max(first, survey.count)) for first, last in part.pages or [(1, None)]]
+    if (highest := max(last for _, last in ranges)) > survey.count:
+        raise VlplatError(
+            f"The file at {part.param} has {survey.count:,} page{'s' * (survey.count != 1)}, so there is no "
+            f"page {highest:,}. Change its pages.",
+            param=part.param,
+        )
+    if (count := sum(last - first + 1 for first, last in ranges)) > limits.PAGES:
+        raise limits.over_limit(
+            f"The file at {part.param} would give {count:,} pages, and the limit is {limits.PAGES}. "
+            'Choose some, with "pages": "1-20" in a file part.',
+            part.param,
+        )
+    return [number - 1 for first, last in ranges for number in range(first, last + 1)]
+
+
+def frame_times(part: VideoPart, survey: Survey, affordable: int, together: int) -> list[float]:
+    """Evenly spaced from the start. Unless the request says how many, no more than are `affordable`."""
+    if part.frames or part.fps:
+        count = min(part.frames or math.ceil(survey.duration * (part.fps or 0) - 1e-6), survey.count)
+        if count > limits.FRAMES:
+            raise limits.over_limit(
+                f"The video at {part.param} would give {count:,} frames, and the limit is {limits.FRAMES}. "
+                "Lower its fps.",
+                part.param,
+            )
+    else:
+        usual = max(_FEWEST_FRAMES, round(survey.duration * DEFAULT_FPS))
+        count = min(usual, _MOST_FRAMES, affordable, survey.count) // together * together
+    count = max(1, count)
+    return [index * survey.duration / count for index in range(count)]

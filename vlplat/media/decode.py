@@ -1,67 +1,67 @@
-"""An image file's bytes in, the upright RGB picture that a person would see out."""
+"""A decoder process: it opens one file at a time, and answers questions about it."""
 
-import io
-import math
+import os
+import pickle
+import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from PIL import Image, ImageOps, UnidentifiedImageError
-
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-MAX_PIXELS = 120_000_000
-MAX_ASPECT = 100  # processors refuse thinner pictures
-MIN_SIDE = 4  # below this, processors can mistake a side for the channel axis
-MAX_PADDED_SIDE = 20_000
+from vlplat import system
+from vlplat.media import formats
+from vlplat.media.source import Picture, Source, Survey, UndecodableError
 
 
-class UndecodableError(ValueError):
-    """The message completes the sentence "The image …"."""
-
-
-def decode(data: bytes) -> Image.Image:
-    too_large = f"has more than {MAX_PIXELS // 10**6} megapixels. Send a smaller one."
+@contextmanager
+def _as_undecodable() -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(data), formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise UndecodableError(too_large)
-            image.load()
-        return _padded(_to_rgb(ImageOps.exif_transpose(image)))
+        with warnings.catch_warnings(action="ignore"):  # of odd metadata, which they would quote in the log
+            yield
     except UndecodableError:
         raise
-    except UnidentifiedImageError:
-        raise UndecodableError(f"is not in a known format. Send {', '.join(FORMATS)}.") from None
-    except Image.DecompressionBombError:
-        raise UndecodableError(too_large) from None
     except Exception as error:  # codecs raise nearly every type for a damaged file
-        raise UndecodableError(f"is damaged or cut short ({error}). Send the whole file.") from error
+        raise UndecodableError(
+            f"is damaged or cut short ({str(error)[:200]}). Send the whole file."
+        ) from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_eight_bits(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def open_source(data: bytes, as_video: bool = False) -> Source:
+    """Each codec is imported when it is first needed."""
+    if as_video:
+        from vlplat.media.video import VideoFile as Opener
+    elif formats.is_pdf(data):
+        from vlplat.media.pdf import PdfFile as Opener  # type: ignore[assignment]
+    else:
+        from vlplat.media.images import ImageFile as Opener  # type: ignore[assignment]
+    with _as_undecodable():
+        return Opener(data)
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
-    import numpy as np  # rarely needed, and slow to import
-
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32)).clip(0)
-    peak = float(values.max())
-    ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
-    white = next((limit for limit in ranges if peak <= limit), peak)
-    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+def read(source: Source, at: float | None) -> Survey | Picture:
+    with _as_undecodable():
+        return source.survey if at is None else source.picture(at)
 
 
-def _padded(image: Image.Image) -> Image.Image:
-    if max(image.size) < MIN_SIDE:
-        return image.resize((image.width * MIN_SIDE, image.height * MIN_SIDE), Image.Resampling.NEAREST)
-    if min(image.size) >= max(MIN_SIDE, max(image.size) / MAX_ASPECT):
-        return image
-    image.thumbnail((MAX_PADDED_SIDE, MAX_PADDED_SIDE))  # padding multiplies the pixels
-    least = max(MIN_SIDE, math.ceil(max(image.size) / MAX_ASPECT))
-    canvas = Image.new("RGB", (max(image.width, least), max(image.height, least)), "white")
-    canvas.paste(image)
-    return canvas
+def _serve() -> None:
+    system.follow_parent()
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a codec prints must not land among the replies
+    source: Source | None = None
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        data, as_video, at = pickle.load(sys.stdin.buffer)
+        result: Survey | Picture | UndecodableError
+        try:
+            if data is not None:
+                source = None
+                source = open_source(data, as_video)
+            assert source is not None
+            result = read(source, at)
+        except UndecodableError as error:
+            result = error.with_traceback(None)
+        pickle.dump(result, replies)
+        replies.flush()
+        del data, result  # an idle decoder holds no picture
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,80 +1,191 @@
 """Decoding in small, killable processes, so that a codec's crash or hang costs one request and no model."""
 
 import pickle
-import queue
 import subprocess
-import sys
 import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
-from PIL import Image
+from cachetools import LRUCache
 
 from vlplat import system
-from vlplat.media.decode import UndecodableError, decode
-from vlplat.protocol.chat import ImagePart
+from vlplat.media.source import UndecodableError
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.media import MediaFile, VideoPart
+
+Result = TypeVar("Result")
+Question = tuple[MediaFile, float | None]  # a page's index or a frame's second; None asks for the survey
+
+QUICK_SECONDS = 1.5
+_POLL_SECONDS = 0.1
+
+
+class _Decoder:
+    """It keeps its last file open, so that a document's pages cost one transfer and one parse."""
+
+    def __init__(self) -> None:
+        self.holds: tuple[str, bool] | None = None
+        command = system.python_module("vlplat.media.decode")
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._thread = ThreadPoolExecutor(1, "decoder")
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, questions: Sequence[Question]) -> Future[list[Any]]:
+        return self._thread.submit(lambda: [self._exchange(*question) for question in questions])
+
+    def end(self) -> None:
+        self._process.kill()
+        self._thread.shutdown()
+        with suppress(OSError):  # what was left unsent
+            self._process.communicate()
+
+    def _exchange(self, file: MediaFile, at: float | None) -> Any:
+        assert self._process.stdin and self._process.stdout
+        key, held, self.holds = _key(file), self.holds, None
+        try:
+            pickle.dump((None if key == held else file.data, key[1], at), self._process.stdin)
+            self._process.stdin.flush()
+            reply = pickle.load(self._process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self._process.kill()
+            self._process.wait()
+            raise _refusal(file, "crashed its decoder. Save it again, in a common format.") from None
+        if isinstance(reply, UndecodableError):
+            raise _refusal(file, str(reply))
+        self.holds = key
+        return reply
+
+
+@dataclass
+class _Task(Generic[Result]):
+    questions: Sequence[Question]
+    then: Callable[[list[Any]], Result]
+    outcome: Future[Result] = field(default_factory=Future)
+    running: tuple[_Decoder, Future[list[Any]]] | None = None
+
+    @property
+    def file(self) -> MediaFile:
+        return self.questions[0][0]
 
 
 class DecoderPool:
-    """Thread-safe. A process starts when first needed, and again after it dies."""
+    """Thread-safe. Work that is not done quickly moves to a second lane, so it holds up only its like."""
 
-    def __init__(self, size: int, deadline: float = 60.0) -> None:
-        self._deadline = deadline
-        self._idle: queue.LifoQueue[subprocess.Popen[bytes] | None] = queue.LifoQueue()
-        for _ in range(size):
-            self._idle.put(None)
+    def __init__(
+        self,
+        size: int,
+        deadline: float = 60.0,
+        start_thread: Callable[[], None] | None = None,
+        on_wait: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_wait` is called while a decoder works, which the deadline bounds."""
+        self._size, self._deadline, self._on_wait = size, deadline, on_wait
+        self._quick = ThreadPoolExecutor(size, "image", start_thread)
+        self._slow = ThreadPoolExecutor(size, "slow-image", start_thread)
+        self._lock = threading.Lock()
+        self._idle: list[_Decoder] = []
+        self._slow_tasks = 0
+        self._slow_files: LRUCache[str, None] = LRUCache(1024)
+        self._closed = False
 
-    def decode(self, image: ImagePart) -> Image.Image:
-        process = self._idle.get()
-        try:
-            if process is None or process.poll() is not None:
-                _end(process)
-                command = system.python_module(__name__)
-                process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            result = self._ask(process, image.data)
-        finally:
-            self._idle.put(process)
-        if isinstance(result, str):
-            raise VlplatError(f"The image at {image.param} {result}", 400, "invalid_image", image.param)
-        return result
+    def submit(self, questions: Sequence[Question], then: Callable[[list[Any]], Result]) -> Future[Result]:
+        """`then` is given the answers in the same lane, which bounds how many pictures are in memory.
+
+        Cancelling the future ends the work.
+        """
+        task = _Task(questions, then)
+        self._quick.submit(self._try_quickly, task)
+        return task.outcome
 
     def close(self) -> None:
-        while not self._idle.empty():
-            _end(self._idle.get())
+        self._closed = True
+        self._quick.shutdown()
+        self._slow.shutdown()
+        while self._idle:
+            self._idle.pop().end()
 
-    def _ask(self, process: subprocess.Popen[bytes], data: bytes) -> Image.Image | str:
-        assert process.stdin and process.stdout
-        timer = threading.Timer(self._deadline, process.kill)
-        timer.start()
-        try:
-            pickle.dump(data, process.stdin)
-            process.stdin.flush()
-            result: Image.Image | str = pickle.load(process.stdout)
-            return result
-        except (OSError, EOFError, pickle.UnpicklingError):
-            _end(process)
-            return f"crashed its decoder, or took it over {self._deadline:g} s. Save it again as JPEG or PNG."
-        finally:
-            timer.cancel()
+    def _try_quickly(self, task: _Task[Any]) -> None:
+        with self._lock:
+            known = task.file.digest in self._slow_files
+        if not known and self._run(task, min(QUICK_SECONDS, self._deadline)):
+            return
+        with self._lock:
+            self._slow_files[task.file.digest] = None
+            self._slow_tasks += 1
+            must_wait = self._slow_tasks > self._size
+        if must_wait:
+            self._stop(task)
+        self._slow.submit(self._finish_slowly, task)
+
+    def _finish_slowly(self, task: _Task[Any]) -> None:
+        if not self._run(task, self._deadline):
+            self._stop(task)
+            problem = f"took its decoder over {self._deadline:g} s. Save it again, smaller or simpler."
+            with suppress(InvalidStateError):  # cancelled meanwhile
+                task.outcome.set_exception(_refusal(task.file, problem))
+        with self._lock:
+            self._slow_tasks -= 1
+
+    def _run(self, task: _Task[Any], seconds: float) -> bool:
+        """False where the decoder is still at it after so long."""
+        deadline = time.monotonic() + seconds
+        with suppress(InvalidStateError):  # cancelled meanwhile
+            try:
+                while not (task.outcome.cancelled() or self._closed):
+                    if task.running is None:
+                        task.running = (decoder := self._take(task.file)), decoder.ask(task.questions)
+                    decoder, answers = task.running
+                    if wait([answers], _POLL_SECONDS).done:
+                        task.running = None
+                        self._give_back(decoder)
+                        task.outcome.set_result(task.then(answers.result()))
+                        return True
+                    self._on_wait()
+                    if time.monotonic() > deadline:
+                        return False
+                self._stop(task)
+                task.outcome.cancel()
+            except Exception as error:  # noqa: BLE001 (the future's reader raises it)
+                task.outcome.set_exception(error)
+        return True
+
+    def _stop(self, task: _Task[Any]) -> None:
+        if task.running:
+            task.running[0].end()
+            task.running = None
+
+    def _take(self, file: MediaFile) -> _Decoder:
+        while True:
+            with self._lock:
+                if not self._idle:
+                    break
+                # Else the one that has been idle longest, whose file is the least likely to be wanted.
+                holders = (decoder for decoder in self._idle if decoder.holds == _key(file))
+                self._idle.remove(decoder := next(holders, self._idle[0]))
+            if decoder.is_alive:
+                return decoder
+            decoder.end()
+        return _Decoder()
+
+    def _give_back(self, decoder: _Decoder) -> None:
+        with self._lock:
+            self._idle.append(decoder)
+            spare = self._idle.pop(0) if len(self._idle) > self._size else None
+        if spare:
+            spare.end()
 
 
-def _end(process: subprocess.Popen[bytes] | None) -> None:
-    if process is not None and process.stdout and not process.stdout.closed:
-        process.kill()
-        process.communicate()
+def _key(file: MediaFile) -> tuple[str, bool]:
+    return file.digest, isinstance(file, VideoPart)
 
 
-def _serve() -> None:
-    system.follow_parent()
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        data = pickle.load(sys.stdin.buffer)
-        try:
-            result: Image.Image | str = decode(data)
-        except UndecodableError as error:
-            result = str(error)
-        pickle.dump(result, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
-        del data, result  # an idle decoder holds no picture
-
-
-if __name__ == "__main__":
-    _serve()
+def _refusal(file: MediaFile, problem: str) -> VlplatError:
+    noun = "video" if isinstance(file, VideoPart) else "image"
+    return VlplatError(f"The {noun} at {file.param} {problem}", 400, "invalid_image", file.param)

@@ -1,104 +1,96 @@
-"""The bytes behind an `image_url`: inline base64, or a guarded HTTP download."""
+"""The bytes behind a part's URL: inline, on the web, or in a folder that the operator has opened."""
 
 import asyncio
-import base64
-import binascii
-import ipaddress
+import os
 import re
-import socket
-from urllib.parse import unquote
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
-import httpx
-
+from vlplat.media.download import Downloader, UnusableError
+from vlplat.media.inline import is_labelled, read_inline
+from vlplat.protocol import limits
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.media import MediaFile
 
-MAX_BYTES = 64 * 2**20
-MAX_REDIRECTS = 5
-_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
-_NAT64 = ipaddress.ip_network("64:ff9b::/96")
-
-
-class _UnusableError(Exception):
-    """The message completes the sentence "The image …"."""
+_SHORT = 2**16  # characters, which take less time to decode than to hand to a thread
+_LONGEST_PATH = 4096
+_ROOTED = re.compile(r"file:|/(?!9j/)", re.IGNORECASE)  # a JPEG's base64 begins with /9j/
 
 
-def is_public(address: str) -> bool:
-    ip = ipaddress.ip_address(address)
-    if isinstance(ip, ipaddress.IPv6Address):  # an IPv4 address in disguise is judged as itself
-        ip = ipaddress.IPv4Address(ip.packed[-4:]) if ip in _NAT64 else ip.ipv4_mapped or ip.sixtofour or ip
-    return ip.is_global and not ip.is_multicast
+class Allowance:
+    """The bytes that one request's files may still take."""
+
+    def __init__(self) -> None:
+        self.spent, self._lock = 0, threading.Lock()
+
+    def spend(self, count: int) -> None:
+        with self._lock:
+            self.spent += count
+        if self.spent > limits.MEDIA_BYTES:
+            raise UnusableError(
+                f"is over the {limits.MEDIA_BYTES // 2**20} MiB that a request's files may take together. "
+                "Send fewer or smaller ones."
+            )
 
 
 class Fetcher:
-    def __init__(self, allow_private: bool = False, deadline: float = 30.0) -> None:
-        self._allow_private = allow_private
-        self._deadline = deadline
-        self._tls = httpx.create_ssl_context()
+    def __init__(
+        self, allow_private: bool = False, folders: Sequence[Path] = (), deadline: float = 30.0
+    ) -> None:
+        self._downloader = Downloader(allow_private, deadline)
+        self._folders = [folder.expanduser().resolve() for folder in folders]
+        for folder in self._folders:
+            if not folder.is_dir():
+                raise VlplatError(f"--media-dir {folder} is no folder. Check the path.")
 
-    async def fetch(self, url: str, param: str) -> bytes:
+    async def fetch(self, url: str, param: str, allowance: Allowance) -> MediaFile:
         try:
-            if re.match(r"https?://", url, re.IGNORECASE):
-                async with asyncio.timeout(self._deadline):
-                    return await self._download(httpx.URL(url))
-            return await asyncio.to_thread(_read_inline, url)
-        except _UnusableError as error:
-            problem = str(error)
-        except TimeoutError:
-            problem = f"did not download within {self._deadline:g} s. Send it as a data URL."
-        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError, OverflowError) as error:
-            problem = f"could not be fetched ({type(error).__name__}: {error}). Check its URL."
-        raise VlplatError(f"The image at {param} {problem}", 400, "invalid_image", param)
+            if re.match(r"\s*https?://", url, re.IGNORECASE):
+                data = await self._downloader.download(url.strip(), allowance.spend)
+                return await asyncio.to_thread(MediaFile.read, data, param)
+            if len(url) < _SHORT and is_labelled(url):
+                return self._read(url, param, allowance)
+            return await asyncio.to_thread(self._read, url, param, allowance)
+        except UnusableError as error:
+            raise VlplatError(f"The file at {param} {error}", 400, "invalid_image", param) from None
 
-    async def _download(self, url: httpx.URL) -> bytes:
-        for _ in range(MAX_REDIRECTS + 1):
-            headers = {"Host": url.netloc.decode(), "Accept-Encoding": "identity", "User-Agent": "vlplat"}
-            # Connecting to the address that was checked leaves no room for a second DNS answer.
-            pinned = url.copy_with(host=await self._checked_address(url))
-            extensions = {"sni_hostname": url.raw_host.decode()}
-            async with (
-                httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=None) as http,
-                http.stream("GET", pinned, headers=headers, extensions=extensions) as response,
-            ):
-                if not response.has_redirect_location:
-                    return await _read_capped(response)
-                url = url.join(response.headers["location"])
-        raise _UnusableError(f"was redirected more than {MAX_REDIRECTS} times. Send its final URL.")
+    def _read(self, url: str, param: str, allowance: Allowance) -> MediaFile:
+        data = None if _ROOTED.match(url) else read_inline(url)
+        if data is not None:
+            allowance.spend(len(data))
+        elif is_labelled(url) or len(url) > _LONGEST_PATH:
+            raise UnusableError("is not valid base64. Send data:image/png;base64,<the file>.")
+        else:
+            data = self._read_path(url, allowance)
+        return MediaFile.read(data, param)
 
-    async def _checked_address(self, url: httpx.URL) -> str:
-        if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-            raise _UnusableError("does not lead to a valid http or https address. Check its URL.")
-        loop = asyncio.get_running_loop()
-        found = await loop.getaddrinfo(url.raw_host.decode(), None, type=socket.SOCK_STREAM)
-        addresses = [str(entry[4][0]) for entry in sorted(found, key=lambda e: e[0] != socket.AF_INET)]
-        if not self._allow_private and not all(map(is_public, addresses)):
-            raise _UnusableError(
-                f"is on a private address ({url.host}). Send it as a data URL, "
-                "or start the server with --allow-private-urls."
-            )
-        return addresses[0]
-
-
-async def _read_capped(response: httpx.Response) -> bytes:
-    if not response.is_success:
-        raise _UnusableError(
-            f"could not be fetched: its host answered {response.status_code}. Check its URL."
-        )
-    data = bytearray()
-    async for chunk in response.aiter_raw():  # raw, so that a compressed reply cannot swell past the cap
-        data += chunk
-        if len(data) > MAX_BYTES:
-            raise _UnusableError(f"is over {MAX_BYTES // 2**20} MiB. Send a smaller one.")
-    return bytes(data)
+    def _read_path(self, url: str, allowance: Allowance) -> bytes:
+        """A relative path is sought in each folder. No error tells whether a file outside them exists."""
+        try:
+            name = _path_of(url)
+            paths = [Path(os.path.realpath(folder / name)) for folder in self._folders]
+            inside = [path for path in paths if any(map(path.is_relative_to, self._folders))]
+            if not inside:
+                raise UnusableError(
+                    "is neither an http(s) URL, nor base64, nor a path that this server may read. Send the "
+                    "file as a data URL, or start the server with --media-dir and the folder that holds it."
+                )
+            if (path := next((path for path in inside if path.is_file()), None)) is None:
+                raise UnusableError("is not a file in the server's --media-dir. Check the path.")
+            allowance.spend(size := path.stat().st_size)
+            with path.open("rb") as file:
+                return file.read(size)
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or "it is no valid path"
+            raise UnusableError(f"cannot be read: {cause}. Send the file as a data URL.") from None
 
 
-def _read_inline(url: str) -> bytes:
-    labelled = url[:5].lower() == "data:"
-    text = unquote(url.partition(",")[2] if labelled else url).translate(_URL_SAFE)
-    try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
-    except (binascii.Error, ValueError):
-        if labelled:
-            raise _UnusableError("is not valid base64. Send data:image/png;base64,<the file>.") from None
-        raise _UnusableError(
-            "is neither an http(s) URL nor base64. The server reads no paths: send the file as a data URL."
-        ) from None
+def _path_of(url: str) -> str:
+    if url[:5].lower() != "file:":
+        return url
+    if (parts := urlsplit(url, allow_fragments=False)).netloc not in ("", "localhost"):
+        raise UnusableError("names a file on another host. Write file:///folder/name, or send a data URL.")
+    return url2pathname(parts.path)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from vlplat.models.video_form import VideoForm
 from vlplat.placement.footprint import ImageLoad
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.processor_prompter import ProcessorPrompter
     from vlplat.models.prompter import Prompter
+    from vlplat.protocol.media import Size
 
     Tensors = Mapping[str, torch.Tensor]
 
@@ -126,6 +128,27 @@ class Family:
     def image_grid(self, prompter: ProcessorPrompter, inputs: Tensors) -> tuple[int, int] | None:
         """The rows and columns of an image's tokens, where the decoder's positions are two-dimensional."""
         return None
+
+    def processed_size(self, prompter: ProcessorPrompter, inputs: Tensors, picture: Image) -> Size:
+        """As the encoder takes the picture: for a tiled one, that of its tiles together."""
+        pixels = inputs.get("pixel_values")
+        is_whole = pixels is not None and pixels.dim() >= 4 and math.prod(pixels.shape[:-2]) == 3
+        return (pixels.shape[-1], pixels.shape[-2]) if pixels is not None and is_whole else picture.size
+
+    def side_step(self, checkpoint: Checkpoint) -> int:
+        """The pixels to which a picture's sides are rounded, where it keeps its shape."""
+        return 1
+
+    def seen_region(self, checkpoint: Checkpoint, size: Size) -> tuple[float, float, float, float]:
+        """The left, top, width and height of what is not cropped from a picture, as shares of its sides."""
+        return 0, 0, 1, 1
+
+    def box_units(self, checkpoint: Checkpoint, processed: Size) -> tuple[float, float] | None:
+        """What the model writes for that region's far corner. None if it was not taught to write boxes."""
+        return None
+
+    def video_form(self, prompter: Prompter) -> VideoForm:
+        return VideoForm()
 
     def rope_axes(self, text_config: Any, frequencies: int) -> list[int]:
         """Which position (0 time, 1 row, 2 column) turns each rotary frequency."""

@@ -10,8 +10,9 @@ from PIL.Image import Image
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.family import Family
 from vlplat.models.prompter import ImageLayout, Prompter, Tensors
+from vlplat.models.text.answer_form import AnswerForm
 from vlplat.models.text.tokenizer import Tokenizer
-from vlplat.protocol.chat import Message
+from vlplat.protocol.chat import ChatRequest
 from vlplat.protocol.errors import launch_error
 
 IMAGE_MARKER = "<image>"  # what fine-tunes' templates write; it is no token of these vocabularies
@@ -41,7 +42,7 @@ class OriginalPrompter(Prompter):
         # Some of these configs list stop ids of another vocabulary, which are ordinary text in this one.
         listed = tokenizer.control_ids.intersection(checkpoint.stop_ids())
         named = {tokenizer.ids[token] for token in stops if token in tokenizer.ids}
-        super().__init__(family, tokenizer, template, listed | named)
+        super().__init__(family, checkpoint, tokenizer, template, listed | named)
 
     @abstractmethod
     def cut_tiles(self, picture: Image, limit: int) -> Sequence[Image]: ...
@@ -51,11 +52,14 @@ class OriginalPrompter(Prompter):
         tiles = self.cut_tiles(picture, limit)
         count = len(tiles) * self.tile_tokens
         start, placeholder, end = (self.tokenizer.ids[token] for token in self.image_tokens)
-        layout = ImageLayout(f"{key} {len(tiles)}", (start, *[placeholder] * count, end), count, None)
+        layout = ImageLayout(
+            f"{key} {len(tiles)}", (start, *[placeholder] * count, end), count, None, tiles[0].size
+        )
         return layout, {"pixel_values": torch.from_numpy(np.stack([np.asarray(tile) for tile in tiles]))}
 
-    def render(self, messages: Sequence[Message]) -> str:
-        return super().render(messages).replace(IMAGE_MARKER, self.image_token)
+    def render(self, request: ChatRequest) -> tuple[str, AnswerForm]:
+        text, form = super().render(request)
+        return text.replace(IMAGE_MARKER, self.image_token), form
 
 
 def normalise(tiles: torch.Tensor, mean: Sequence[float], deviation: Sequence[float]) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,7 @@ from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.pretrained import load_config
 from vlplat.models.prompter import ImageLayout, Prompt, Prompter, Tensors
 from vlplat.models.text.tokenizer import FastTokenizer
+from vlplat.models.video_form import Place
 from vlplat.protocol.errors import launch_error
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ class ProcessorPrompter(Prompter):
         own = template or self.processor.chat_template or pretrained.chat_template
         source = (own["default"] if isinstance(own, dict) else own) or self._missing_template(checkpoint)
         stated = checkpoint.stop_ids(getattr(self.config.get_text_config(), "eos_token_id", None))
-        super().__init__(family, tokenizer, source, {*stated, pretrained.eos_token_id} - {None})
+        super().__init__(family, checkpoint, tokenizer, source, {*stated, pretrained.eos_token_id} - {None})
         if not own:
             self.notices.append(
                 "The checkpoint has no chat template, so it is given the messages' bare text."
@@ -59,18 +61,32 @@ class ProcessorPrompter(Prompter):
         variant = [tensor.tolist() if tensor.numel() <= 8 else tensor.shape for tensor in pixels.values()]
         token_ids = tuple(inputs["input_ids"][0].tolist())
         grid = self.family.image_grid(self, inputs)
-        return ImageLayout(f"{key} {variant}", token_ids, self.count_image_tokens(inputs), grid), pixels
+        size = self.family.processed_size(self, inputs, picture)
+        return ImageLayout(f"{key} {variant}", token_ids, self.count_image_tokens(inputs), grid, size), pixels
+
+    def as_video(self, layout: ImageLayout, place: Place) -> ImageLayout:
+        placeholder = self.config.video_token_id
+        token_ids = (placeholder,) * layout.tokens
+        return replace(layout, token_ids=token_ids, placeholder_id=placeholder, continues=place.index > 0)
 
     def model_inputs(self, prompt: Prompt) -> Tensors:
         """What transformers' `generate` takes for this prompt."""
         input_ids = torch.tensor([prompt.token_ids])
         inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+        videos: list[list[Tensors]] = []
+        images: list[Tensors] = []
+        kinds = {self.placeholder_id: 1}
+        for image in prompt.images:
+            if image.layout.placeholder_id is not None:
+                kinds[image.layout.placeholder_id] = 2
+                videos += [[]] * (not image.layout.continues)
+            (images if image.layout.placeholder_id is None else videos[-1]).append(image.load_inputs())
         if "mm_token_type_ids" in self.processor.model_input_names:
-            inputs["mm_token_type_ids"] = torch.tensor(
-                [[int(id_ == self.placeholder_id) for id_ in prompt.token_ids]]
-            )
-        if prompt.images:
-            inputs |= self.family.join_images([image.load_inputs() for image in prompt.images])
+            inputs["mm_token_type_ids"] = torch.tensor([[kinds.get(id_, 0) for id_ in prompt.token_ids]])
+        if images:
+            inputs |= self.family.join_images(images)
+        if videos:
+            inputs |= self.video_form.join(videos)
         return inputs
 
     def _process(self, text: str, pictures: Sequence[Image], special_tokens: bool, **options: Any) -> Tensors:

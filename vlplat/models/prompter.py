@@ -4,23 +4,31 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
 from PIL.Image import Image
 
+from vlplat.models.text.answer_form import END_THINK, THINK, AnswerForm
 from vlplat.models.text.chat_template import ChatTemplate, Turn, flatten
 from vlplat.models.text.tokenizer import Tokenizer
+from vlplat.models.text.tool_syntax import JSON_CALLS
+from vlplat.models.text.turns import arrange, describe_tools, disarmed
 from vlplat.models.text.vocabulary import Vocabulary
-from vlplat.protocol.chat import Message
+from vlplat.models.video_form import VideoForm
+from vlplat.protocol.chat import ChatRequest, Json, Message
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.media import Size
 
 if TYPE_CHECKING:
+    from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.family import Family
 
 Tensors = Mapping[str, torch.Tensor]
 
+_THINKING = ("enable_thinking", "thinking")
 SLICE_CHARACTERS = 200_000
 _COUNTED_CHARACTERS = 20 * SLICE_CHARACTERS  # the rest is taken to be like them
 
@@ -33,6 +41,11 @@ class ImageLayout:
     token_ids: tuple[int, ...]  # the placeholders, with any markers around and between them
     tokens: int  # placeholders alone
     grid: tuple[int, int] | None
+    size: Size  # in pixels, as the encoder takes it
+    # For the steps of a video that share one place in the prompt:
+    placeholder_id: int | None = None  # in place of the images'
+    continues: bool = False  # it follows the one before, with no marker of its own
+    time: int = 0  # its position, from the first step's
 
 
 @dataclass(frozen=True)
@@ -60,8 +73,15 @@ class Prompter(ABC):
     image_token: str  # what a rendered text holds, once for each image
     placeholder_id: int | None  # the token that an image's features replace
 
-    def __init__(self, family: Family, tokenizer: Tokenizer, template: str, stop_ids: Iterable[int]) -> None:
-        self.family, self.tokenizer = family, tokenizer
+    def __init__(
+        self,
+        family: Family,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        template: str,
+        stop_ids: Iterable[int],
+    ) -> None:
+        self.family, self.checkpoint, self.tokenizer = family, checkpoint, tokenizer
         self.notices: list[str] = []
         self._template = ChatTemplate(template, tokenizer.named, self.image_text)
         closing = tokenizer.encode(self._template.after_answer().lstrip())[:1]
@@ -75,26 +95,48 @@ class Prompter(ABC):
         """A message's nth image, where it must be written into the text."""
         return self.family.image_text.format(image=self.image_token, number=number)
 
-    def turns(self, messages: Sequence[Message]) -> list[Turn]:
-        return [(message.role, self._parts(message)) for message in messages]
+    @cached_property
+    def video_form(self) -> VideoForm:
+        return self.family.video_form(self)
 
-    def render(self, messages: Sequence[Message]) -> str:
-        return self._template.render(self.turns(messages))
+    def turns(self, messages: Sequence[Message], guide_for: Sequence[Json] = ()) -> list[Turn]:
+        turns = arrange(messages, self._template.abilities, self.tokenizer.guard.disarm, guide_for)
+        return list(map(self._in_given_order, turns))
+
+    def render(self, request: ChatRequest) -> tuple[str, AnswerForm]:
+        """Its messages have a part for each picture's place."""
+        disarm, syntax = self.tokenizer.guard.disarm, self._template.abilities.tool_syntax
+        tools = describe_tools(request.tools.shown, disarm)
+        if syntax is None or not all(map(syntax.can_write, request.tools.shown)):
+            syntax, turns, tools = JSON_CALLS, self.turns(request.messages, tools), []
+        else:
+            turns = self.turns(request.messages)
+        variables, thinks = self._variables(request.template_variables)
+        text = self._template.render(turns, tools, disarmed(variables, disarm))
+        reasons = text.rstrip().endswith(THINK)
+        if reasons and thinks is False:  # this template has no switch
+            text, reasons = f"{text}\n{END_THINK}\n\n", False
+        if thinks and not reasons and "enable_thinking" not in variables:
+            raise _unread("enable_thinking")
+        may_reason = THINK in self._template.source and not text.rstrip().endswith(END_THINK)
+        return text, AnswerForm(reasons, may_reason, request.schema, request.tools, syntax)
 
     def prompt(self, text: str, images: Sequence[PromptImage]) -> Prompt:
         """`text` comes from `render`."""
         bare = self.tokenizer.encode(text, self._wants_bos(text))
         marker = self.tokenizer.token_id(self.image_token)
-        self._check_image_count(sum(token == marker for token in bare), len(images))
+        places = sum(not image.layout.continues for image in images)
+        self._check_image_count(sum(token == marker for token in bare), places)
         token_ids: list[int] = []
         starts: list[int] = []
         for token in bare:
-            if token == marker:
-                layout = images[len(starts)].layout
-                starts.append(len(token_ids))
-                token_ids += layout.token_ids
-            else:
+            if token != marker:
                 token_ids.append(token)
+                continue
+            first = len(starts)
+            while (at := len(starts)) == first or (at < len(images) and images[at].layout.continues):
+                starts.append(len(token_ids))
+                token_ids += images[at].layout.token_ids
         return Prompt(text, token_ids, images, starts, self.placeholder_id)
 
     def estimate_tokens(self, text: str) -> int:
@@ -107,16 +149,24 @@ class Prompter(ABC):
         bos = self.tokenizer.named.get("bos_token")
         return not (bos and text.startswith(bos))
 
-    def _parts(self, message: Message) -> list[str | None]:
-        given = message.parts or ("",)
-        if message.role != "user" and all(isinstance(part, str) for part in given):
-            given = ("".join(map(str, given)),)  # some templates read only the first part of such a turn
-        parts = [self.tokenizer.guard.disarm(part) if isinstance(part, str) else None for part in given]
-        images = parts.count(None)
-        if self.family.template_moves_images and images > 1 and any(parts[:images]):
+    def _in_given_order(self, turn: Turn) -> Turn:
+        images = turn.parts.count(None)
+        if self.family.template_moves_images and images > 1 and any(turn.parts[:images]):
             # Moved to the front, several images would lose the words that tell them apart.
-            return [flatten(parts, self.image_text)]
-        return parts
+            return replace(turn, parts=[flatten(turn.parts, self.image_text)])
+        return turn
+
+    def _variables(self, given: Json) -> tuple[Json, bool | None]:
+        """Those for the template, and whether reasoning is asked for. Clients name that in two ways."""
+        switches = [given[name] for name in _THINKING if name in given]
+        if any(not isinstance(switch, bool) or switch != switches[0] for switch in switches):
+            raise VlplatError("Give enable_thinking as true or false.", param="chat_template_kwargs")
+        own = {name: value for name, value in given.items() if name not in _THINKING}
+        if (unread := next((name for name in own if not self._template.reads(name)), None)) is not None:
+            raise _unread(unread)
+        if switches and any(map(self._template.reads, _THINKING)):
+            own |= dict.fromkeys(_THINKING, switches[0])
+        return own, switches[0] if switches else None
 
     def _check_image_count(self, shown: int, sent: int) -> None:
         if shown != sent:
@@ -125,3 +175,8 @@ class Prompter(ABC):
                 f"a user message; a template of your own must write {self.image_token} for each.",
                 param="messages",
             )
+
+
+def _unread(variable: str) -> VlplatError:
+    message = f"This model's chat template has no use for {variable[:80]!r}. Leave it out."
+    return VlplatError(message, 400, "unsupported_parameter", "chat_template_kwargs")

@@ -12,8 +12,9 @@ from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.family import Family
 from vlplat.models.processor_prompter import ProcessorPrompter
 from vlplat.models.prompter import ImageLayout, Prompt, PromptImage, Tensors
-from vlplat.protocol.chat import ImagePart, Message
+from vlplat.protocol.chat import ChatRequest, Message
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.media import ImagePart
 
 _ANY_IMAGE = ImagePart.of(b"")
 
@@ -29,13 +30,15 @@ class WholePrompter(ProcessorPrompter):
         self._lock = threading.Lock()  # some processors change their tokenizer's settings as they run
 
     def preprocess(self, *pictures: Image.Image, **options: Any) -> Tensors:
-        text = self.render([Message("user", (_ANY_IMAGE, "."))])
+        text, _ = self.render(ChatRequest("", (Message("user", (_ANY_IMAGE, ".")),)))
         with self._lock:
-            input_ids = self._process(text, pictures, self._wants_bos(text))["input_ids"]
+            inputs = self._process(text, pictures, self._wants_bos(text))
+            input_ids = inputs["input_ids"]
             added = input_ids.shape[1] - len(self.tokenizer.encode(text, bos=True))
         placeholders = super().count_image_tokens({"input_ids": input_ids})
         picture = torch.from_numpy(np.array(pictures[0]))
-        return {"picture": picture, "tokens": torch.tensor(placeholders or max(added, 0))}
+        size = torch.tensor(self.family.processed_size(self, inputs, pictures[0]))
+        return {"picture": picture, "tokens": torch.tensor(placeholders or max(added, 0)), "size": size}
 
     def count_image_tokens(self, inputs: Tensors) -> int:
         return int(inputs["tokens"])
@@ -44,7 +47,8 @@ class WholePrompter(ProcessorPrompter):
         self, key: str, picture: Image.Image, limit: int, alone: bool
     ) -> tuple[ImageLayout, Tensors]:
         inputs = self.family.fit_image(self, picture, limit, alone)
-        return ImageLayout(f"{key} {inputs['picture'].shape}", (), int(inputs["tokens"]), None), inputs
+        key, (width, height) = f"{key} {inputs['picture'].shape}", inputs["size"].tolist()
+        return ImageLayout(key, (), int(inputs["tokens"]), None, (width, height)), inputs
 
     def prompt(self, text: str, images: Sequence[PromptImage]) -> Prompt:
         try:

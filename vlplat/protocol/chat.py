@@ -1,33 +1,46 @@
 """A chat request as a replica sees it, and the events that answer it."""
 
-import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal
 
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.media import MediaPart, Seen
 
-Role = Literal["system", "user", "assistant"]
-FinishReason = Literal["stop", "length"]
+Role = Literal["system", "user", "assistant", "tool"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class ImagePart:
-    """An image file, still compressed. `param` says where the request held it, for errors."""
-
-    data: bytes = field(repr=False)
-    digest: str
-    low_detail: bool
-    param: str
-
-    @classmethod
-    def of(cls, data: bytes, low_detail: bool = False, param: str = "image") -> Self:
-        return cls(data, hashlib.sha256(data).hexdigest(), low_detail, param)
+class ToolCall:
+    name: str
+    arguments: Json
 
 
 @dataclass(frozen=True)
 class Message:
     role: Role
-    parts: tuple[str | ImagePart, ...]
+    parts: tuple[str | MediaPart, ...]
+    calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None
+    parameters: Json
+    strict: bool  # a keyword that cannot be enforced is then refused
+    param: str
+
+
+@dataclass(frozen=True)
+class Tools:
+    shown: tuple[Tool, ...] = ()  # in the prompt
+    allowed: tuple[Tool, ...] = ()  # in this answer
+    required: bool = False
+    several: bool = True
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,7 @@ class Sampling:
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -54,11 +68,17 @@ class ChatRequest:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     top_logprobs: int | None = None  # None: no logprobs; 0: the chosen token's alone
+    schema: Json | None = None  # of the answer's content
+    tools: Tools = Tools()
+    template_variables: Json = field(default_factory=dict)
+    needs_box_units: bool = False
+    box_image: int | None = None  # which must then exist
+    count_only: bool = False  # it ends as soon as its prompt is counted
     generated: tuple["Token", ...] = ()  # by a replica that was lost; the answer goes on from them
 
     @property
-    def images(self) -> list[ImagePart]:
-        return [part for message in self.messages for part in message.parts if isinstance(part, ImagePart)]
+    def media(self) -> list[MediaPart]:
+        return [part for message in self.messages for part in message.parts if not isinstance(part, str)]
 
 
 @dataclass(frozen=True)
@@ -72,12 +92,26 @@ class Token:
 
 
 @dataclass(frozen=True)
+class CallPiece:
+    """More of a tool call's arguments. A call's first piece has its name."""
+
+    index: int
+    name: str | None
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Delta:
     """More of the answer: whole characters only, and the tokens that they came from."""
 
     text: str
     tokens: tuple[Token, ...]
     generated: tuple[Token, ...] = ()  # since the last delta, those whose text is still held back included
+    reasoning: str = ""
+    calls: tuple[CallPiece, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.text or self.tokens or self.reasoning or self.calls)
 
 
 @dataclass(frozen=True)
@@ -87,6 +121,8 @@ class Finished:
     image_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0
+    seen: tuple[Seen, ...] = ()
 
 
 @dataclass(frozen=True)

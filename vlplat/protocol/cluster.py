@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from vlplat.protocol.keys import KeyRole
 from vlplat.protocol.models import ModelInfo, ReplicaInfo
 
 Vitals = dict[str, int]  # a replica's counters and sizes, which change all the time
@@ -39,6 +40,7 @@ class RouteUpdate:
     version: int
     changed: dict[str, Route]
     names: list[str] | None  # of all models, where any has gone
+    keys: dict[str, KeyRole] | None = None  # all of them by their hashes, where any has changed
 
 
 class ModelEvent(BaseModel):

@@ -162,6 +162,8 @@ class ModelInfo(BaseModel):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "vlplat"
+    model_type: str = "LLM"  # this and the next are Xinference's
+    model_ability: list[str] = ["chat", "vision"]
     status: Status
     source: str
     replicas: int = 1

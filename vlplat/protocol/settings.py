@@ -64,6 +64,10 @@ def worker_timeout() -> float:
     return seconds("VLPLAT_WORKER_TIMEOUT", 15)
 
 
+def state_database() -> Path:
+    return home() / "state.db"
+
+
 def environments() -> Path:
     return home() / "environments"
 

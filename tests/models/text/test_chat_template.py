@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.local import LocalModel, prompter_of, request, says
+from tests.support.local import LocalModel, prompter_of, rendered, request, says
 from tests.support.photos import photo
 from vlplat.client.wire import launch_body
 from vlplat.protocol.errors import VlplatError
@@ -34,7 +34,7 @@ def test_template_for_strings_replaces_the_models_and_its_turns_end_stops_an_ans
     [(FOR_PARTS, "<IMG_CONTEXT>Hi!"), ("{{ messages[0].content }}", "<IMG_CONTEXT>\nHi")],
 )
 def test_content_takes_the_form_that_the_template_reads(tiny, template, text):
-    assert prompter_of(tiny("internvl_chat"), template).render([says(CAT, "Hi")]) == text
+    assert rendered(prompter_of(tiny("internvl_chat"), template), says(CAT, "Hi")) == text
 
 
 def test_template_that_is_not_jinja_fails_the_launch(tiny):

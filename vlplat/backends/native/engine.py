@@ -77,6 +77,7 @@ class Engine:
             if step.encode and self._encoder.current is None:
                 sequence, span = step.encode
                 self._encoder.start(self._requests[sequence.id].images[span.key])
+                self._scheduler.encoding_began()
             if step.chunks:
                 self._decode(step.chunks)
             self._encode()

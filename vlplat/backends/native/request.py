@@ -28,7 +28,10 @@ class Request:
         # Held from encoding until prefill ends, so that eviction from the encoder cache cannot undo them.
         self.features: dict[str, torch.Tensor] = {}
         self._placeholders = [
-            span.start + np.flatnonzero(np.array(image.layout.token_ids) == prompt.placeholder_id)
+            span.start
+            + np.flatnonzero(
+                np.array(image.layout.token_ids) == (image.layout.placeholder_id or prompt.placeholder_id)
+            )
             for span, image in zip(spans, prompt.images, strict=True)
         ]
         self._positions = self._prompt_positions()
@@ -50,12 +53,19 @@ class Request:
         return found
 
     def _prompt_positions(self) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
-        """An image with a grid takes one step in time, and the text after it resumes past its longer side."""
+        """An image with a grid takes one step in time, and the text after it resumes past its farthest place.
+
+        The steps of a video that share a place in the prompt share an origin too.
+        """
         positions = np.repeat(np.arange(len(self.sequence.tokens))[:, None], 3, axis=1)
+        origin = shift = done = 0
         for image, placeholders in zip(self.job.prompt.images, self._placeholders, strict=True):
-            if image.layout.grid:
-                rows, columns = image.layout.grid
-                origin = positions[placeholders[0], 0]
-                positions[placeholders] = origin + np.indices((1, rows, columns)).reshape(3, -1).T
-                positions[placeholders[-1] + 1 :] -= rows * columns - max(rows, columns)
+            if (layout := image.layout).grid:
+                positions[done : placeholders[0]] += shift
+                origin = origin if layout.continues else positions[placeholders[0], 0] + shift
+                grid = np.indices((1, *layout.grid)).reshape(3, -1).T
+                positions[placeholders] = origin + grid + [layout.time, 0, 0]
+                done = placeholders[-1] + 1
+                shift = origin + max(*layout.grid, layout.time + 1) - done
+        positions[done:] += shift
         return positions

@@ -23,7 +23,7 @@ class Chunk:
 @dataclass
 class Step:
     chunks: list[Chunk] = field(default_factory=list)
-    encode: tuple[Sequence, ImageSpan] | None = None  # the image that the oldest waiting sequence lacks
+    encode: tuple[Sequence, ImageSpan] | None = None  # the image to encode next
     preempted: list[Sequence] = field(default_factory=list)
 
 
@@ -43,6 +43,7 @@ class Scheduler:
         self.preemptions = 0
         self._token_budget, self._max_running = token_budget, min(max_running, token_budget)
         self._has_features = has_features
+        self._favours_fewest = False
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -50,6 +51,10 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self.pool.release(sequence)
+
+    def encoding_began(self) -> None:
+        """The oldest takes turns with the one of fewest images, so a document holds up no photograph."""
+        self._favours_fewest = not self._favours_fewest
 
     def schedule(self) -> Step:
         step = Step()
@@ -83,7 +88,10 @@ class Scheduler:
             cached = len(prefix) * self.pool.block_size
             needed = (image for image in sequence.images if image.end > cached)
             if lacking := next((image for image in needed if not self._has_features(sequence, image)), None):
-                step.encode = step.encode or (sequence, lacking)
+                if step.encode is None or (
+                    self._favours_fewest and len(sequence.images) < len(step.encode[0].images)
+                ):
+                    step.encode = sequence, lacking
                 continue
             self.waiting.remove(sequence)
             self.running.append(sequence)

@@ -69,6 +69,13 @@ class RemoteCodeBackend(SerialBackend):
                 "unsupported_parameter",
                 "ignore_eos",
             )
+        if any(value is not False for value in request.template_variables.values()):
+            raise VlplatError(
+                "The checkpoint's own code uses no template. Leave chat_template_kwargs out.",
+                400,
+                "unsupported_parameter",
+                "chat_template_kwargs",
+            )
         check_order(request.messages)
 
     def abort(self, job_id: str) -> None:
@@ -129,7 +136,7 @@ class RemoteCodeBackend(SerialBackend):
             for path, image in zip(paths, job.prompt.images, strict=True):
                 np.save(path, image.load_inputs()["pixel_values"].numpy())
             self._stop_if_aborted()
-            request = conversation(self._setup.prompter, job.messages) | self._settings
+            request = conversation(self._setup.prompter, job.request) | self._settings
             self._child.send(id=job.id, images=paths, max_tokens=job.answer.max_tokens, **request)
             try:
                 while "logits" in (message := self._receive()):

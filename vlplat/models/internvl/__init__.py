@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from vlplat.models.catalogue import read_catalogue, read_quantised
 from vlplat.models.family import Family
+from vlplat.models.internvl.video import NumberedFrames
 
 if TYPE_CHECKING:
     import torch
@@ -13,8 +14,10 @@ if TYPE_CHECKING:
 
     from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.processor_prompter import ProcessorPrompter
-    from vlplat.models.prompter import Tensors
+    from vlplat.models.prompter import Prompter, Tensors
+    from vlplat.models.video_form import VideoForm
     from vlplat.placement.footprint import ImageLoad
+    from vlplat.protocol.media import Size
 
 
 class InternVL(Family):
@@ -34,6 +37,20 @@ class InternVL(Family):
         tokens, tiles = config.image_seq_length, checkpoint.image_settings.get("max_patches", 12)
         sizes = {"least_tokens": tokens, "most_tokens": tokens * (tiles + 1)}
         return sizes | {"patches_per_token": usual.tile_patches / tokens, "by_tile": True}
+
+    def processed_size(self, prompter: ProcessorPrompter, inputs: Tensors, picture: Image) -> Size:
+        from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
+
+        count, _, height, width = inputs["pixel_values"].shape
+        tiles = max(1, count - 1)
+        columns, rows = get_optimal_tiled_canvas(picture.size[::-1], (height, width), tiles, tiles)
+        return columns * width, rows * height
+
+    def box_units(self, checkpoint: Checkpoint, processed: Size) -> tuple[float, float]:
+        return 1000, 1000
+
+    def video_form(self, prompter: Prompter) -> VideoForm:
+        return NumberedFrames(self.image_load(prompter.checkpoint).least_tokens)
 
     def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
         import torch

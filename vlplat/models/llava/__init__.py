@@ -14,8 +14,10 @@ if TYPE_CHECKING:
 
     from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.processor_prompter import ProcessorPrompter
-    from vlplat.models.prompter import Tensors
+    from vlplat.models.prompter import Prompter, Tensors
+    from vlplat.models.video_form import VideoForm
     from vlplat.placement.footprint import ImageLoad
+    from vlplat.protocol.media import Size
 
 _IMAGES_IN_SAMPLE = "batch_num_images"  # OneVision cuts an image into tiles only where this is 1
 
@@ -56,7 +58,40 @@ class Llava(Family):
             "patches_per_token": 1.5,  # padding is encoded, and then dropped
         }
 
+    def processed_size(self, prompter: ProcessorPrompter, inputs: Tensors, picture: Image) -> Size:
+        from transformers.image_processing_utils import select_best_resolution
+
+        if "image_sizes" not in inputs or int(inputs.get(_IMAGES_IN_SAMPLE, 1)) > 1:
+            return super().processed_size(prompter, inputs, picture)
+        height, width = select_best_resolution(
+            inputs["image_sizes"][0].tolist(), prompter.config.image_grid_pinpoints
+        )
+        return width, height
+
+    def seen_region(self, checkpoint: Checkpoint, size: Size) -> tuple[float, float, float, float]:
+        """LLaVA 1.5 sees a square: the picture's middle, or the picture with padding around it."""
+        settings = checkpoint.image_settings
+        if checkpoint.model_type != "llava" or not settings.get("do_center_crop", True):
+            return super().seen_region(checkpoint, size)
+        side = max(size) if settings.get("do_pad") else min(size)
+        width, height = side / size[0], side / size[1]
+        return (1 - width) / 2, (1 - height) / 2, width, height
+
+    def box_units(self, checkpoint: Checkpoint, processed: Size) -> tuple[float, float]:
+        return 1, 1
+
+    def video_form(self, prompter: Prompter) -> VideoForm:
+        from vlplat.models.llava.video import PooledVideo
+
+        if prompter.checkpoint.model_type != "llava_onevision":
+            return super().video_form(prompter)
+        return PooledVideo(self.image_load(prompter.checkpoint).tile_patches)
+
     def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
+        if "pixel_values_videos" in inputs:
+            output = model.model.get_video_features(inputs["pixel_values_videos"], return_dict=True)
+            features: torch.Tensor = output.pooler_output[0, : int(inputs["rows"])]
+            return features
         # The outer model's method would drop the number of images in the sample.
         return super().encode_image(model.model, inputs)
 

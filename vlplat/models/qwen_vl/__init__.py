@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.processor_prompter import ProcessorPrompter
     from vlplat.models.prompter import Prompter, Tensors
+    from vlplat.models.video_form import VideoForm
     from vlplat.placement.footprint import ImageLoad
+    from vlplat.protocol.media import Size
 
 
 class QwenVL(Family):
@@ -64,6 +66,31 @@ class QwenVL(Family):
         _, rows, columns = inputs["image_grid_thw"][0].tolist()
         return rows // merge, columns // merge
 
+    def processed_size(self, prompter: ProcessorPrompter, inputs: Tensors, picture: Image) -> Size:
+        (_, rows, columns), patch = (
+            inputs["image_grid_thw"][0].tolist(),
+            prompter.processor.image_processor.patch_size,
+        )
+        return columns * patch, rows * patch
+
+    def side_step(self, checkpoint: Checkpoint) -> int:
+        settings = checkpoint.image_settings
+        return int(settings.get("patch_size", 14) * settings.get("merge_size", 2))
+
+    def box_units(self, checkpoint: Checkpoint, processed: Size) -> tuple[float, float]:
+        return processed if checkpoint.model_type == "qwen2_5_vl" else (1000, 1000)
+
+    def video_form(self, prompter: Prompter) -> VideoForm:
+        from vlplat.models.pretrained import load_config
+        from vlplat.models.qwen_vl.video import PositionedVideo, StampedVideo
+
+        kind, tower = prompter.checkpoint.model_type, load_config(prompter.checkpoint).vision_config
+        if kind not in ("qwen2_vl", "qwen2_5_vl"):
+            return StampedVideo(tower.temporal_patch_size)
+        return PositionedVideo(
+            tower.temporal_patch_size, tower.tokens_per_second if kind == "qwen2_5_vl" else None
+        )
+
     def rope_axes(self, text_config: Any, frequencies: int) -> list[int]:
         if text_config.model_type == "qwen3_vl_text":  # the axes take turns, and time has what is left
             sections = text_config.rope_parameters.get("mrope_section", [24, 20, 20])
@@ -74,6 +101,11 @@ class QwenVL(Family):
     def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
         import torch
 
+        if "video_grid_thw" in inputs:  # the tower takes a step of a video as it does an image
+            inputs = {
+                "pixel_values": inputs["pixel_values_videos"],
+                "image_grid_thw": inputs["video_grid_thw"],
+            }
         output = model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *getattr(output, "deepstack_features", ())]
         return torch.cat([images[0] for images in levels], dim=-1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +16,10 @@ if TYPE_CHECKING:
 
     from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.processor_prompter import ProcessorPrompter
-    from vlplat.models.prompter import Tensors
+    from vlplat.models.prompter import Prompter, Tensors
+    from vlplat.models.video_form import VideoForm
     from vlplat.placement.footprint import ImageLoad
+    from vlplat.protocol.media import Size
 
 
 class SmolVLM(Family):
@@ -45,6 +48,19 @@ class SmolVLM(Family):
             "patch_pixels": usual.patch_pixels * 5 // 3,  # with a mask of 64-bit integers
             "by_tile": True,
         }
+
+    def processed_size(self, prompter: ProcessorPrompter, inputs: Tensors, picture: Image) -> Size:
+        markers = [id_ for id_ in inputs["input_ids"][0].tolist() if id_ != prompter.placeholder_id]
+        text = b"".join(map(prompter.vocabulary.token_bytes, markers))
+        rows, columns = [(1, 1), *re.findall(rb"<row_(\d+)_col_(\d+)>", text)][-1]
+        return int(columns) * inputs["pixel_values"].shape[-1], int(rows) * inputs["pixel_values"].shape[-2]
+
+    def video_form(self, prompter: Prompter) -> VideoForm:
+        if prompter.checkpoint.model_type != "smolvlm":
+            return super().video_form(prompter)
+        from vlplat.models.smolvlm.video import IntroducedFrames
+
+        return IntroducedFrames(self.image_load(prompter.checkpoint).least_tokens)
 
     def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
         import torch

@@ -1,18 +1,42 @@
-"""Rendering a Jinja chat template, whether it takes a message's content as parts or as one string."""
+"""Rendering a Jinja chat template, and finding out by trial what it can show."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from vlplat.models.text.tool_syntax import JSON_CALLS, OPEN, XML_CALLS, ToolSyntax
+from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import VlplatError, launch_error
 
-Turn = tuple[str, Sequence[str | None]]  # a role, and its texts with None for each image
+_QUESTION, _ANSWER, _OTHER = "vlplat-question", "vlplat-answer", "vlplat-other"
+_TEMPLATE_FAULTS = (TemplateError, TypeError, AttributeError, LookupError, ValueError, ArithmeticError)
+# What we give a template, and the arguments of transformers' renderer.
+_RESERVED = {"messages", "tools", "documents", "add_generation_prompt", "chat_template", "conversations"}
+_RESERVED |= {"continue_final_message", "return_assistant_tokens_mask"}
+_RESERVED |= {"raise_exception", "strftime_now", "namespace", "dict", "range"}
 
-_QUESTION, _ANSWER = "vlplat-question", "vlplat-answer"
-_TEMPLATE_FAULTS = (TemplateError, TypeError, AttributeError, LookupError, ValueError)
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    parts: Sequence[str | None]  # texts, with None for each image
+    fields: Json = field(default_factory=dict)  # tool_calls and reasoning_content
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """Templates leave out what they do not expect, and say nothing."""
+
+    first_system: bool
+    later_system: bool
+    repeated_roles: bool
+    pictured_roles: frozenset[str]
+    tool_syntax: ToolSyntax | None
 
 
 def flatten(parts: Sequence[str | None], image_text: Callable[[int], str]) -> str:
@@ -23,15 +47,22 @@ def flatten(parts: Sequence[str | None], image_text: Callable[[int], str]) -> st
 
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any], image_text: Callable[[int], str]) -> None:
-        self._source, self._variables, self._image_text = source, variables, image_text
+        self.source, self._variables, self._image_text = source, variables, image_text
         self._takes_parts = True
         if not self._shows_plain_text():
             self._takes_parts = False
             self._takes_parts = not self._shows_plain_text()
+        self.abilities = self._try_abilities()
 
-    def render(self, turns: Sequence[Turn]) -> str:
+    def reads(self, variable: str) -> bool:
+        """Whether a request may set it."""
+        code = " ".join(re.findall(r"(?s)\{[{%].*?[%}]\}", self.source))
+        is_ours = variable in _RESERVED or variable in self._variables
+        return not is_ours and variable in re.findall(r"""(?<![\w.'"])[A-Za-z_]\w*""", code)
+
+    def render(self, turns: Sequence[Turn], tools: Sequence[Json], variables: Json) -> str:
         try:
-            return self._render(turns, True)
+            return self._render(turns, tools=list(tools) or None, **variables)
         except _TEMPLATE_FAULTS as error:
             raise VlplatError(
                 f"The model's chat template refuses these messages: {error}", param="messages"
@@ -39,15 +70,13 @@ class ChatTemplate:
 
     def after_answer(self) -> str:
         """What the template writes when the assistant has spoken, which is what a model learns to end on."""
-        with suppress(*_TEMPLATE_FAULTS):  # a request that meets the same fault is told
-            text = self._render([("user", [_QUESTION]), ("assistant", [_ANSWER])], False)
-            return text.partition(_ANSWER)[2]
-        return ""
+        turns = Turn("user", [_QUESTION]), Turn("assistant", [_ANSWER])
+        return self._attempt(*turns, add_generation_prompt=False).partition(_ANSWER)[2]
 
     def _shows_plain_text(self) -> bool:
         """A template for strings fails on a list of parts, or prints its `repr`, or leaves it out."""
         try:
-            text = self._render([("user", [_QUESTION])], True)
+            text = self._render([Turn("user", [_QUESTION])])
         except TemplateSyntaxError as error:
             raise launch_error(
                 f"The chat template is not valid Jinja: {error.message} (line {error.lineno}). Mend it, or "
@@ -57,17 +86,51 @@ class ChatTemplate:
             return False
         return _QUESTION in text and f"'text': '{_QUESTION}'" not in text
 
-    def _render(self, turns: Sequence[Turn], add_generation_prompt: bool) -> str:
-        conversation = [{"role": role, "content": self._content(parts)} for role, parts in turns]
+    def _try_abilities(self) -> Abilities:
+        user, assistant, system = (
+            Turn("user", [_QUESTION]),
+            Turn("assistant", [_ANSWER]),
+            Turn("system", [_OTHER]),
+        )
+        call = {"type": "function", "function": {"name": "vlplat-call", "arguments": {"key": _OTHER}}}
+        calling = Turn("assistant", [""], {"tool_calls": [call]})
+        tool = {"type": "function", "function": {"name": "vlplat-tool", "description": "", "parameters": {}}}
+        used = self._attempt(user, calling, Turn("tool", [_ANSWER]), tools=[tool])
+        marks = {JSON_CALLS: '\n{"name": "vlplat-call"', XML_CALLS: "\n<function=vlplat-call>"}
+        syntaxes = (syntax for syntax, mark in marks.items() if OPEN + mark in used)
+
+        def shows_image(before: Sequence[Turn], role: str) -> bool:
+            plain, pictured = (
+                self._attempt(*before, Turn(role, [_OTHER, *more]), user) for more in ([], [None])
+            )
+            return len(pictured) > len(plain) > 0
+
+        places = {"system": [], "assistant": [user], "tool": [user, calling]}
+        return Abilities(
+            first_system=_OTHER in self._attempt(system, user),
+            later_system=_OTHER in self._attempt(user, assistant, system, user),
+            repeated_roles=_OTHER in self._attempt(user, Turn("user", [_OTHER])),
+            pictured_roles=frozenset({"user", *(role for role in places if shows_image(places[role], role))}),
+            tool_syntax=next(syntaxes, None) if "vlplat-tool" in used and _ANSWER in used else None,
+        )
+
+    def _attempt(self, *turns: Turn, **options: Any) -> str:
+        with suppress(*_TEMPLATE_FAULTS):  # a request that meets the same fault is told
+            return self._render(turns, **options)
+        return ""
+
+    def _render(self, turns: Sequence[Turn], add_generation_prompt: bool = True, **options: Any) -> str:
+        conversation = [{"role": turn.role, "content": self._content(turn), **turn.fields} for turn in turns]
         [text], _ = render_jinja_template(
             [conversation],
-            chat_template=self._source,
+            chat_template=self.source,
             add_generation_prompt=add_generation_prompt,
             **self._variables,
+            **options,
         )
         return str(text)
 
-    def _content(self, parts: Sequence[str | None]) -> str | list[dict[str, str]]:
-        if not self._takes_parts:
-            return flatten(parts, self._image_text)
-        return [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts]
+    def _content(self, turn: Turn) -> str | list[dict[str, str]]:
+        if not self._takes_parts or ("tool_calls" in turn.fields and list(turn.parts) == [""]):
+            return flatten(turn.parts, self._image_text)
+        return [{"type": "image"} if part is None else {"type": "text", "text": part} for part in turn.parts]

@@ -32,7 +32,10 @@ class Tokenizer(ABC):
         special = {token.content for token in added.values() if token.special}
         self.controls = (special | set(markers)) - {"", *visible}
         self.control_ids = frozenset(id_ for id_, token in added.items() if token.content in self.controls)
-        self.guard = ControlTokenGuard(self.controls)
+        # Tags like <think> are not special, since an answer must show them. Typed, they are still text.
+        tags = {content for content in self.ids if re.fullmatch(r"<[^<>\s]+>", content)} - set(visible)
+        self.guarded = self.controls | tags
+        self.guard = ControlTokenGuard(self.guarded)
 
     @abstractmethod
     def encode(self, text: str, bos: bool = False) -> list[int]:
@@ -61,7 +64,7 @@ class FastTokenizer(Tokenizer):
         backend.no_padding()
         super().__init__(backend.get_added_tokens_decoder(), pretrained.special_tokens_map, markers, visible)
         for token in self.added.values():
-            if token.normalized and token.content in self.controls:  # it would be sought after the swap back
+            if token.normalized and token.content in self.guarded:  # it would be sought after the swap back
                 flags = {"lstrip": token.lstrip, "rstrip": token.rstrip, "special": True}
                 backend.add_special_tokens([AddedToken(token.content, normalized=False, **flags)])
         steps = [normalizers.Replace(stand_in, initial) for stand_in, initial in self.guard.initials.items()]

@@ -17,12 +17,15 @@ from vlplat.models.internvl.original.config import (
     tile_side,
     tile_tokens,
 )
+from vlplat.models.internvl.video import NumberedFrames
 from vlplat.placement.footprint import ImageLoad
 
 if TYPE_CHECKING:
     from vlplat.models.blueprint import Blueprint
     from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.prompter import Prompter
+    from vlplat.models.video_form import VideoForm
+    from vlplat.protocol.media import Size
 
 _MODEL_TYPE = "internvl_chat"
 
@@ -70,6 +73,12 @@ class InternVLChat(Family):
             inner=tower.get("intermediate_size", 12800),
             patch_pixels=3 * patch_side(checkpoint) ** 2,
         )
+
+    def box_units(self, checkpoint: Checkpoint, processed: Size) -> tuple[float, float]:
+        return 1000, 1000
+
+    def video_form(self, prompter: Prompter) -> VideoForm:
+        return NumberedFrames(tile_tokens(prompter.checkpoint))
 
     def bundled_code(self, checkpoint: Checkpoint) -> BundledCode:
         from vlplat.models.internvl.original.prompter import stand_in_template

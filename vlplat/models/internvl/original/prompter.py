@@ -1,5 +1,7 @@
 """The original InternVL's conversation templates, tokenizers and tiling."""
 
+from dataclasses import replace
+
 from PIL import Image
 from transformers import Qwen2Tokenizer, TokenizersBackend
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
@@ -53,7 +55,9 @@ class InternVLPrompter(OriginalPrompter):
     def prepare_image(
         self, key: str, picture: Image.Image, limit: int, alone: bool
     ) -> tuple[ImageLayout, Tensors]:
-        return super().prepare_image(f"{key} {self._grid(picture, limit)}", picture, limit, alone)
+        columns, rows = self._grid(picture, limit)
+        layout, pixels = super().prepare_image(f"{key} {columns} {rows}", picture, limit, alone)
+        return replace(layout, size=(columns * self._side, rows * self._side)), pixels
 
     def cut_tiles(self, picture: Image.Image, limit: int) -> list[Image.Image]:
         side, (columns, rows) = self._side, self._grid(picture, limit)

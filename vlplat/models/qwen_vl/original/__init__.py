@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vlplat.models.blueprint import Blueprint
     from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.prompter import Prompter
+    from vlplat.protocol.media import Size
 
 
 class QwenVLChat(Family):
@@ -61,6 +62,9 @@ class QwenVLChat(Family):
             inner=int(width * visual.get("mlp_ratio", 4.9231)),
             patch_pixels=3 * patch**2,
         )
+
+    def box_units(self, checkpoint: Checkpoint, processed: Size) -> tuple[float, float]:
+        return 1000, 1000
 
     def bundled_code(self, checkpoint: Checkpoint) -> BundledCode | None:
         if checkpoint.generation_config.get("chat_format") == "raw":  # a base model's `chat` refuses to run

@@ -1,0 +1,118 @@
+"""`vlplat keys`."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote
+
+import typer
+
+from vlplat.protocol import settings
+from vlplat.protocol.errors import VlplatError
+
+if TYPE_CHECKING:
+    from vlplat.client.client import Client
+    from vlplat.cluster.keyring import Keyring
+    from vlplat.protocol.keys import KeyInfo, KeyRole, NewKey
+
+app = typer.Typer(help="Make, list and revoke API keys.", no_args_is_help=True, rich_markup_mode=None)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="Who or what has the key.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def create(
+    name: Name,
+    role: Annotated[
+        str, typer.Option(help="chat, or admin, which may also manage models and keys.")
+    ] = "chat",
+    as_json: Json = False,
+) -> None:
+    """Make a key, and print it once. From then on, every caller needs one."""
+    from vlplat.cli.terminal import print_json, say
+
+    if role not in ("chat", "admin"):
+        raise VlplatError("--role is chat or admin.")
+    with _keyring() as keyring:
+        made = keyring.create(name, "admin" if role == "admin" else "chat")
+        has_admin = any(info.role == "admin" for info in keyring.describe())
+    print_json(made.model_dump()) if as_json else print(made.key)
+    say(f"That is the {role} key {name}. It is not shown again. Commands read theirs from VLPLAT_API_KEY.")
+    if not has_admin:
+        say("To launch or stop models, make one more with --role admin.")
+
+
+@app.command("list")
+def list_keys(as_json: Json = False) -> None:
+    """Show the keys, without their secrets."""
+    from vlplat.cli.terminal import print_json, print_table, say
+
+    with _keyring() as keyring:
+        keys = keyring.describe()
+    if as_json:
+        print_json([info.model_dump() for info in keys])
+    elif keys:
+        days = (time.strftime("%Y-%m-%d", time.localtime(info.created)) for info in keys)
+        rows = (
+            (info.name, info.role, f"...{info.ends_with}", day) for info, day in zip(keys, days, strict=True)
+        )
+        print_table(("NAME", "ROLE", "KEY", "CREATED"), rows)
+    else:
+        say("There is no key. `vlplat keys create NAME` makes one.")
+
+
+@app.command()
+def revoke(
+    name: Name,
+    allow_keyless: Annotated[bool, typer.Option("--allow-keyless", help="Even if it is the last.")] = False,
+) -> None:
+    """Make a key useless, at once."""
+    from vlplat.cli.terminal import say
+
+    with _keyring() as keyring:
+        keyring.revoke(name, allow_keyless)
+    say(f"Revoked {name}.")
+
+
+class _ServersKeyring:
+    def __init__(self, client: "Client", headers: dict[str, str]) -> None:
+        self._client, self._headers = client, headers
+
+    def describe(self) -> "list[KeyInfo]":
+        from vlplat.protocol.keys import KeyInfo
+
+        return [
+            KeyInfo(**info) for info in self._client._call("GET", "/v1/keys", headers=self._headers).json()
+        ]
+
+    def create(self, name: str, role: "KeyRole") -> "NewKey":
+        from vlplat.protocol.keys import NewKey
+
+        reply = self._client._call("POST", "/v1/keys", {"name": name, "role": role}, headers=self._headers)
+        return NewKey(**reply.json())
+
+    def revoke(self, name: str, allow_keyless: bool) -> None:
+        path = f"/v1/keys/{quote(name, safe='').replace('.', '%2E')}"
+        self._client._call("DELETE", path, params={"allow_keyless": allow_keyless}, headers=self._headers)
+
+
+@contextmanager
+def _keyring() -> "Iterator[Keyring | _ServersKeyring]":
+    """The running server's; or, where the endpoint is local and none runs, the home's."""
+    from vlplat.cli import local_server
+    from vlplat.client.client import Client
+    from vlplat.cluster.identity import known_cluster_token, sole_supervisor
+    from vlplat.cluster.keyring import Keyring
+    from vlplat.cluster.store import Store
+    from vlplat.protocol.keys import OWNER_HEADER, owner_proof
+
+    with Client() as client:
+        is_local = local_server.is_local(client)
+        if is_local and not local_server.is_running(client):
+            with sole_supervisor(), closing(Store(settings.state_database())) as store:
+                yield Keyring(store)
+        else:
+            token = known_cluster_token() if is_local else None
+            yield _ServersKeyring(client, {OWNER_HEADER: owner_proof(token)} if token else {})

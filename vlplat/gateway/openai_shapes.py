@@ -1,0 +1,135 @@
+"""The shapes of chat replies. The code that builds them and the OpenAPI page both follow these."""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from vlplat.protocol.chat import FinishReason
+
+
+class Alternative(TypedDict):
+    token: str
+    logprob: float | None
+    bytes: list[int]
+
+
+class TokenLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class Logprobs(TypedDict):
+    content: list[TokenLogprob]
+
+
+class FunctionText(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class MadeCall(TypedDict):
+    """In a stream, a call's first piece has its id, type and name, and every piece has its index."""
+
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: FunctionText
+
+
+class Said(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str
+    tool_calls: list[MadeCall]
+
+
+class Box(TypedDict):
+    """Left, top, right and bottom, in the pixels of the upright image that was sent."""
+
+    label: str | None
+    box: list[float]
+    image: int
+
+
+class Point(TypedDict):
+    label: str | None
+    point: list[float]
+    image: int
+
+
+class ChoiceEnd(TypedDict):
+    index: int
+    logprobs: Logprobs | None
+    finish_reason: FinishReason | None
+    boxes: NotRequired[list[Box]]
+    points: NotRequired[list[Point]]
+
+
+class Choice(ChoiceEnd):
+    message: Said
+
+
+class ChunkChoice(ChoiceEnd):
+    delta: Said
+
+
+class Dimensions(TypedDict):
+    width: int
+    height: int
+
+
+class ShownImage(TypedDict):
+    """An image, a page, or a step of a video. A PDF page's original size is in points."""
+
+    part: str
+    page: NotRequired[int]
+    seconds: NotRequired[list[float]]
+    original_size: Dimensions
+    processed_size: Dimensions
+    tokens: int
+
+
+class PromptDetails(TypedDict):
+    cached_tokens: int
+    image_tokens: int
+
+
+class CompletionDetails(TypedDict):
+    reasoning_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
+
+
+class Head(TypedDict):
+    id: str
+    created: int
+    model: str
+
+
+class Completion(Head):
+    object: Literal["chat.completion"]
+    choices: list[Choice]
+    usage: Usage
+    images: list[ShownImage]
+
+
+class Chunk(Head):
+    """The data of a stream's event. The chunk that closes the first choice has the images."""
+
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChunkChoice]
+    usage: NotRequired[Usage]
+    images: NotRequired[list[ShownImage]]
+
+
+class Count(TypedDict):
+    prompt_tokens: int
+    image_tokens: int
+    context_length: int
+    fits: bool
+    images: list[ShownImage]

@@ -1,0 +1,140 @@
+"""OpenAI's tools, tool calls and response formats."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from vlplat.gateway.validation import Body, parse_json
+from vlplat.protocol import limits
+from vlplat.protocol.chat import Json, Tool, Tools
+from vlplat.protocol.errors import VlplatError
+
+Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+
+
+def _bounded(schema: Json) -> Json:
+    if len(json.dumps(schema)) > limits.SCHEMA_CHARACTERS:
+        raise ValueError(f"a schema has at most {limits.SCHEMA_CHARACTERS:,} characters")
+    return schema
+
+
+Schema = Annotated[Json, AfterValidator(_bounded)]
+
+
+class Function(Body):
+    name: Name
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = Field(False, description="Refuse a keyword that cannot be enforced.")
+
+
+class ToolSpec(Body):
+    ignored = frozenset({"cache_control"})
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: list[ToolSpec] = Field(min_length=1, max_length=limits.TOOLS)
+
+
+class ToolChoice(Body):
+    """An object that names one function or some; or one of "none", "auto" and "required"."""
+
+    type: Literal["function", "allowed_tools", "none", "auto", "required"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @classmethod
+    def respell(cls, data: Any) -> Any:
+        return {"type": "required" if data == "any" else data} if isinstance(data, str) else data
+
+    @model_validator(mode="after")
+    def _holds_what_it_says(self) -> Self:
+        if self.model_fields_set - {"type"} != {self.type} & {"function", "allowed_tools"}:
+            raise ValueError('write it like {"type": "function", "function": {"name": …}}')
+        return self
+
+
+class CalledFunction(Body):
+    ignored = frozenset({"parsed_arguments"})
+
+    name: Name
+    arguments: Json = Field(default_factory=dict, description="An object, or its JSON as a string.")
+
+    @field_validator("arguments", mode="before", json_schema_input_type=str | Json)
+    @classmethod
+    def _parsed(cls, value: object) -> object:
+        try:
+            return (parse_json(value) if value.strip() else {}) if isinstance(value, str) else value
+        except ValueError:
+            raise ValueError("it is not valid JSON. Mend the call, or leave it out") from None
+
+
+class Call(Body):
+    ignored = frozenset({"index"})
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class NamedSchema(Body):
+    ignored = frozenset({"name", "description", "strict"})  # it is always strict
+
+    schema_: Schema = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @classmethod
+    def respell(cls, data: Any) -> Any:
+        if isinstance(data, dict) and set(data) == {"type", "schema"}:  # llama.cpp's
+            return {"type": "json_schema", "json_schema": {"schema": data["schema"]}}
+        return data
+
+    @model_validator(mode="after")
+    def _holds_what_it_says(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('the type "json_schema" goes with the field "json_schema"')
+        return self
+
+    @property
+    def of_content(self) -> Json | None:
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+def read_tools(specs: list[ToolSpec], choice: ToolChoice, several: bool) -> Tools:
+    tools: dict[str, Tool] = {}
+    for index, function in enumerate(spec.function for spec in specs):
+        param = f"tools[{index}]"
+        if function.name in tools:
+            raise VlplatError(f"Two tools are named {function.name}. Rename one.", param=param)
+        schema = function.parameters or {"type": "object", "properties": {}, "additionalProperties": False}
+        if schema.get("type", "object") != "object":
+            raise VlplatError(f'The parameters of {function.name} must have the type "object".', param=param)
+        tools[function.name] = Tool(function.name, function.description, schema, function.strict, param)
+    if choice.type == "none":
+        return Tools()
+    subset = choice.allowed_tools
+    names = (
+        [choice.function.name]
+        if choice.function
+        else [t.function.name for t in subset.tools]
+        if subset
+        else list(tools)
+    )
+    required = choice.type in ("required", "function") or bool(subset and subset.mode == "required")
+    if (unknown := next((name for name in names if name not in tools), None)) or (required and not names):
+        raise VlplatError(
+            f"tool_choice asks for {unknown or 'a tool'}. List it in tools.", param="tool_choice"
+        )
+    allowed = tuple(tools[name] for name in dict.fromkeys(names))
+    return Tools(tuple(tools.values()), allowed, required, several and not choice.function)

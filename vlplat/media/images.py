@@ -1,0 +1,124 @@
+"""Image files, a TIFF's pages included."""
+
+import io
+import itertools
+
+import pillow_heif
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
+
+from vlplat.media import formats
+from vlplat.media.source import Picture, Source, Survey, UndecodableError, acceptable
+from vlplat.protocol import limits
+
+# Pillow knows others, and would start Ghostscript for one of them.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+_MOST_TIFF_PAGES = 10_000
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+Image.MAX_IMAGE_PIXELS = limits.PIXELS  # for what a codec finds later; it refuses twice this
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors leave megabytes of history
+
+
+class ImageFile(Source):
+    """An animation gives its first frame."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, image = data, _open(data)
+        self._pages = _tiff_pages(image) if isinstance(image, TiffImageFile) else []
+        self.survey = Survey(len(self._pages) or 1, is_document=len(self._pages) > 1)
+
+    def picture(self, at: float) -> Picture:
+        image = _open(self._data)  # anew, so that no pixels are kept
+        if self._pages:
+            image.seek(self._pages[int(at)])
+        image.load()
+        rgb = _to_rgb(image)
+        if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+            rgb = rgb.transpose(turn)
+        return acceptable(_with_square_pixels(rgb, image), rgb.size)
+
+
+def _open(data: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        if formats.is_video(data):
+            raise UndecodableError("is a video. Send it in a video_url part.") from None
+        raise UndecodableError(f"is not in a known format. Send a PDF, or {formats.IMAGES}.") from None
+    except Image.DecompressionBombError:
+        raise _too_large() from None
+    if image.width * image.height > limits.PIXELS:
+        raise _too_large()
+    return image
+
+
+def _too_large() -> UndecodableError:
+    return UndecodableError(f"has more than {limits.PIXELS // 10**6} megapixels. Send a smaller one.")
+
+
+def _tiff_pages(image: TiffImageFile) -> list[int]:
+    """Its directories, less the thumbnails and masks."""
+    pages = []
+    for index in itertools.count():
+        try:
+            image.seek(index)
+        except EOFError:
+            break
+        if index == _MOST_TIFF_PAGES:
+            raise UndecodableError(f"has more than {_MOST_TIFF_PAGES:,} pages. Split it.")
+        if image.width * image.height > limits.PIXELS:
+            raise _too_large()
+        if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101:
+            pages.append(index)
+    return pages
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")) and profile[16:20] == b"CMYK":
+        inks, screen = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+        image = ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    rgb = image.convert("RGB")
+    rgb.info = {}
+    return rgb
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
+    import numpy as np  # rarely needed, and slow to import
+
+    tags = image.tag_v2 if isinstance(image, TiffImageFile) else {}
+    stored = np.asarray(image)
+    values = np.nan_to_num(stored.astype(np.float32), posinf=0).clip(0)
+    if image.mode.startswith("I;16"):
+        white = 2.0 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
+    else:
+        peak = float(values.max())
+        white = next((limit for limit in (1, 255, 65535) if peak <= limit), peak)
+    grey = (values * (255 / white)).round().astype(np.uint8)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
+        grey = 255 - grey
+    if "transparency" in image.info:
+        grey[stored == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _with_square_pixels(upright: Image.Image, file: Image.Image) -> Image.Image:
+    """A fax has about half as many rows to the inch as columns."""
+    across, down = map(float, file.info.get("dpi", (1, 1)))
+    if file.format != "TIFF" or file.mode != "1" or not down or not 1.5 < across / down < 2.5:
+        return upright
+    return upright.resize((upright.width, round(upright.height * across / down)))

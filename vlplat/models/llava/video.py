@@ -1,0 +1,45 @@
+"""OneVision's video input: each frame is pooled to a quarter of its patches."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from PIL.Image import Image
+
+from vlplat.models.processor_prompter import ProcessorPrompter
+from vlplat.models.prompter import ImageLayout, Prompter, Tensors
+from vlplat.models.video_form import Place, VideoForm
+from vlplat.protocol.errors import VlplatError
+
+
+class PooledVideo(VideoForm):
+    joined = True
+
+    def __init__(self, tile_tokens: int) -> None:
+        self._pooled = math.ceil(math.isqrt(tile_tokens) / 2) ** 2
+        self.step_tokens = self._pooled
+
+    def texts(self, steps: Sequence[Sequence[float]], duration: float) -> list[str]:
+        return [""] * (len(steps) + 1)
+
+    def prepare(
+        self, prompter: Prompter, key: str, frames: Sequence[Image], limit: int, place: Place
+    ) -> tuple[ImageLayout, Tensors]:
+        assert isinstance(prompter, ProcessorPrompter)
+        pixels = prompter.processor.video_processor([list(frames)], return_tensors="pt")[
+            "pixel_values_videos"
+        ]
+        tokens = self._pooled + place.is_last  # a row's end closes the video
+        size = pixels.shape[-1], pixels.shape[-2]
+        layout = ImageLayout(f"{key} pooled {tokens}", (0,) * tokens, tokens, None, size)
+        return prompter.as_video(layout, place), {"pixel_values_videos": pixels, "rows": torch.tensor(tokens)}
+
+    def join(self, videos: Sequence[Sequence[Tensors]]) -> Tensors:
+        if len(set(map(len, videos))) > 1:
+            raise VlplatError(
+                "On the transformers backend, a request's videos need the same number of frames. Give each "
+                "the same nframes.",
+                param="messages",
+            )
+        rows = [torch.cat([step["pixel_values_videos"] for step in steps], dim=1) for steps in videos]
+        return {"pixel_values_videos": torch.cat(rows)}

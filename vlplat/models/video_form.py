@@ -1,0 +1,42 @@
+"""How a video is put before a model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from vlplat.models.prompter import ImageLayout, Prompter, Tensors
+
+
+@dataclass(frozen=True)
+class Place:
+    """A step's place in its video."""
+
+    index: int
+    is_last: bool
+    seconds: float  # from one step to the next
+
+
+class VideoForm:
+    """A video is a row of steps, each encoded and cached as an image is. This form is timestamped images."""
+
+    frames_together = 1  # in a step
+    joined = False  # the steps follow each other in one image's place, with no text among them
+    step_tokens: int | None = None  # where the model was trained on steps of one size
+
+    def texts(self, steps: Sequence[Sequence[float]], duration: float) -> list[str]:
+        """What stands before each step, given by its frames' seconds, and after the last."""
+        return [*(f"Frame at {seconds:.1f} s: " for (seconds,) in steps), ""]
+
+    def prepare(
+        self, prompter: Prompter, key: str, frames: Sequence[Image], limit: int, place: Place
+    ) -> tuple[ImageLayout, Tensors]:
+        return prompter.prepare_image(key, frames[0], limit, False)
+
+    def join(self, videos: Sequence[Sequence[Tensors]]) -> Tensors:
+        """For a joined form: some videos' steps, as the inputs that transformers' `generate` takes."""
+        raise NotImplementedError

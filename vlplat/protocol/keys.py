@@ -1,0 +1,34 @@
+"""API keys. Only their hashes are stored, or pass between processes."""
+
+import hashlib
+import hmac
+from typing import Literal
+
+from pydantic import BaseModel
+
+KeyRole = Literal["chat", "admin"]
+
+KEY_PREFIX = "vlplat-key-"
+STORED_KEY = KEY_PREFIX + r"[\w-]{43}"
+OWNER_HEADER = "x-vlplat-owner"
+
+
+class KeyInfo(BaseModel):
+    name: str
+    role: KeyRole
+    created: int
+    ends_with: str
+
+
+class NewKey(KeyInfo):
+    key: str
+
+
+def hash_key(key: bytes) -> str:
+    """A key is 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(key).hexdigest()
+
+
+def owner_proof(cluster_token: str) -> str:
+    """Whoever can read a server's home may manage its keys, so losing them all locks nobody out."""
+    return hmac.new(cluster_token.encode(), b"vlplat keys", hashlib.sha256).hexdigest()

@@ -1,0 +1,22 @@
+"""The stated limits of a request. docs/inputs.md lists them."""
+
+from vlplat.protocol.errors import VlplatError
+
+BODY_BYTES = 256 * 2**20
+MEDIA_BYTES = 256 * 2**20  # of all files together, however they were sent
+JSON_MARKS = 1_000_000  # commas and opening brackets: parsed, each can cost a hundred bytes
+NESTING = 100
+PARTS = 10_000  # messages and their parts
+FILES = 512
+PIXELS = 120_000_000
+FRAME_PIXELS = 40_000_000  # 8K
+PAGES = 500  # that are read of one document
+FRAMES = 512  # that are sampled from one video
+PICTURES = 1024  # images, pages and frames together
+TOOLS = 256
+SCHEMA_CHARACTERS = 1_000_000
+CHOICES = 128
+
+
+def over_limit(message: str, param: str | None = "messages") -> VlplatError:
+    return VlplatError(message, 400, "limit_exceeded", param)

@@ -1,0 +1,75 @@
+"""The files in a request, still compressed, and what the model was shown of them."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Self
+
+Size = tuple[int, int]  # width, height
+
+
+@dataclass(frozen=True)
+class Sizing:
+    low_detail: bool = False
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    exact: Size | None = None
+
+
+@dataclass(frozen=True)
+class MediaFile:
+    """`param` says where the request held it, for errors."""
+
+    data: bytes = field(repr=False)
+    digest: str
+    param: str
+
+    @classmethod
+    def read(cls, data: bytes, param: str) -> Self:
+        return cls(data, hashlib.sha256(data).hexdigest(), param)
+
+
+@dataclass(frozen=True)
+class ImagePart(MediaFile):
+    """A picture, or a document of several."""
+
+    sizing: Sizing = Sizing()
+    pages: tuple[tuple[int, int | None], ...] = ()  # first and last, from 1; None is the end. Empty: all.
+
+    @classmethod
+    def of(cls, data: bytes, low_detail: bool = False, param: str = "image") -> Self:
+        return cls(**vars(MediaFile.read(data, param)), sizing=Sizing(low_detail))
+
+
+@dataclass(frozen=True)
+class VideoPart(MediaFile):
+    sizing: Sizing = Sizing()
+    fps: float | None = None
+    frames: int | None = None
+    stills: tuple[MediaFile, ...] = ()  # frames that the client sampled, in place of `data`
+
+
+MediaPart = ImagePart | VideoPart
+
+
+@dataclass(frozen=True)
+class BoxFrame:
+    """Where a model's coordinates lie in the original: the corner of what it saw, and its extent."""
+
+    left: float
+    top: float
+    width: float
+    height: float
+    units: tuple[float, float] | None  # what the model writes for that extent, where the family knows
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One image, page or step of a video."""
+
+    param: str
+    page: int | None
+    seconds: tuple[float, ...]
+    original_size: Size
+    processed_size: Size
+    tokens: int
+    frame: BoxFrame
