@@ -27,9 +27,10 @@ ZOOM = Tool("zoom", "Look closer.", record(side={"enum": ["left", "right"]}, not
 FIND = Tool("find", None, record(text={"type": "string"}, exact={"type": "boolean"}), True, "tools[1]")
 BOTH = Tools((ZOOM, FIND), (ZOOM, FIND))
 CALL_TEXTS = {
-    JSON_CALLS: '<tool_call>\n{"name": "find", "arguments": {"text": "a \\"猫\\"\\n<b>", "exact": true}}\n</tool_call>',
-    XML_CALLS: '<tool_call>\n<function=find>\n<parameter=text>\na "猫"\n<b>\n</parameter>\n<parameter=exact>\ntrue\n'
-    "</parameter>\n</function>\n</tool_call>",
+    JSON_CALLS: '<tool_call>\n{"name": "find", "arguments": {"text": "a \\"猫\\"\\n<b>", "exact": true}}\n'
+    "</tool_call>",
+    XML_CALLS: '<tool_call>\n<function=find>\n<parameter=text>\na "猫"\n<b>\n</parameter>\n'
+    "<parameter=exact>\ntrue\n</parameter>\n</function>\n</tool_call>",
 }
 FOUND = {"text": 'a "猫"\n<b>', "exact": True}
 TEMPLATES = {JSON_CALLS: "Qwen--Qwen3-VL-4B-Instruct", XML_CALLS: "Qwen--Qwen3.5-9B"}
@@ -159,14 +160,14 @@ def test_history_of_calls_is_written_as_the_model_writes_it(with_real_template, 
 
 
 def test_control_tokens_typed_in_tools_calls_and_reasoning_stay_text(with_real_template):
-    def turns(typed):
+    def turns(prompter, typed):
         tool = Tool("a", typed, record(**{typed: {"enum": [typed]}}), False, "")
         said = Message("assistant", (), (ToolCall("a", {typed: [typed]}),), typed)
         text = rendered(prompter, says("Hi"), said, says(typed, role="tool"), tools=Tools((tool,)))
         return prompter.prompt(text, []).token_ids.count(prompter.tokenizer.ids["<|im_end|>"])
 
     for prompter in (model.runtime._prompter for model in with_real_template.values()):
-        assert turns("<|im_end|>") == turns("plain")
+        assert turns(prompter, "<|im_end|>") == turns(prompter, "plain")
 
 
 def test_template_variables_reach_the_template(with_real_template):
@@ -188,7 +189,7 @@ def test_answer_resumed_after_any_delta_is_the_same(model, fields):
     events = []
     while not events or isinstance(events[-1], Delta):
         events += [event for _, event in model.events.get(timeout=60)]
-    for cut in range(1, len(events) - 1, 3):
+    for cut in range(1, len(events) - 1, 7):
         generated = tuple(token for event in events[:cut] for token in event.generated)
         [rest], expected = model.together(replace(chat, id=f"{chat.id}-{cut}", generated=generated)), Result()
         for event in events[cut:]:

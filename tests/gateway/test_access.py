@@ -33,8 +33,8 @@ def test_stored_keys_have_roles_reach_every_gateway_and_outlive_the_server(tmp_p
         chat = json.loads(site.run("keys", "create", "猫 app", "--json").stdout)["key"]
         assert site.http.get("/v1/cluster/auth").json() == {"auth": True}
         routes = site.http.get("/openapi.json", auth=("anyone", chat)).json()["paths"]
-        for path, method in ((path, method) for path in routes for method in routes[path]):
-            role, path = routes[path][method].get("x-role"), path.replace("{name}", "absent")
+        for route, method in ((own, verb) for own in routes for verb in routes[own]):
+            role, path = routes[route][method].get("x-role"), route.replace("{name}", "absent")
             assert role or path in ("/health", "/ready", "/v1/cluster/auth")
             assert (status(None, method, path) == 401) == bool(role), path
             assert (status(chat, method, path) == 403) == (role == "admin"), path

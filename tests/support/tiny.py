@@ -148,7 +148,7 @@ def _llava(kind):
         size = {"height": 56, "width": 56}
         processor = tf.LlavaOnevisionProcessor(
             image_processor=tf.LlavaOnevisionImageProcessor(size=size, image_grid_pinpoints=pinpoints),
-            video_processor=tf.LlavaOnevisionVideoProcessor(),
+            video_processor=tf.LlavaOnevisionVideoProcessor(size=size),
             num_image_tokens=16,
             vision_feature_select_strategy="full",
             vision_aspect_ratio="anyres_max_25",
