@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 
-from vlplat.backends.native.attention import PagedAttention
 from vlplat.models.sites import Site
 
 
@@ -15,7 +14,7 @@ class Batch:
 
     token_ids: torch.Tensor
     positions: torch.Tensor  # [tokens, 3]: time, row and column, all equal for text
-    attention: Mapping[Site, PagedAttention]
+    attention: Mapping[Site, object]  # as each site's kernels lay it out
     logit_rows: torch.Tensor
     image_rows: torch.Tensor | None
     image_features: torch.Tensor | None

@@ -1,67 +1,24 @@
 """The one decoder: Llama's block, with optional biases, QK norm and multimodal RoPE, over packed tokens."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from torch.nn.functional import silu
 
 from vlplat import system
 from vlplat.backends import hardware, pulse
 from vlplat.backends.audit import Placed, held_tensors
-from vlplat.backends.native.attention import PagedAttention
 from vlplat.backends.native.batch import Batch
 from vlplat.backends.native.kernels import Kernels
+from vlplat.backends.native.layer import LayerFunction
 from vlplat.backends.native.rope import Rope
+from vlplat.backends.native.scheduler import Chunk
 from vlplat.models.blueprint import NativeModel
-from vlplat.models.decoder_spec import DecoderSpec
 from vlplat.models.sites import Site, Sites
 from vlplat.models.weights.layers import LayerWeights
 from vlplat.placement.limits import LOADERS
 from vlplat.protocol.placement import EMBEDDINGS, HEAD
 from vlplat.protocol.placement import layer as layer_name
-
-
-def _in_pairs(rows: int, head_dim: int) -> torch.Tensor:
-    """RoPE turns element i of a head with element i + head_dim / 2. Side by side, the two are one complex
-    number and the turn is one multiplication. Queries and keys are reordered alike, so scores are kept.
-    """
-    return torch.arange(rows).view(-1, 2, head_dim // 2).transpose(1, 2).flatten()
-
-
-class Layer:
-    def __init__(self, spec: DecoderSpec, weights: LayerWeights, kernels: Kernels) -> None:
-        self._spec = spec
-        self._attention_norm, self._mlp_norm = (kernels.rms_norm(w, spec.norm_eps) for w in weights.norms())
-        *turned, values = weights.qkv()
-        paired = [part.select(_in_pairs(part.outputs, spec.head_dim)) for part in turned]
-        self._qkv = kernels.fused([*paired, values])
-        del turned, paired, values
-        self._output = kernels.fused(weights.output())
-        self._gate_up = kernels.fused(weights.gate_up())
-        self._down = kernels.fused(weights.down())
-        self._qk_norm = None
-        if spec.qk_norm:  # a row for each head, so that one call norms them all
-            query, key = (weight[_in_pairs(spec.head_dim, spec.head_dim)] for weight in weights.qk_norms())
-            weight = torch.stack([query] * spec.heads + [key] * spec.kv_heads)
-            self._qk_norm = kernels.rms_norm(weight, spec.norm_eps)
-
-    def __call__(
-        self, hidden: torch.Tensor, rotation: torch.Tensor, attention: PagedAttention, cache: torch.Tensor
-    ) -> None:
-        """Updates `hidden` in place."""
-        spec = self._spec
-        qkv = self._qkv(self._attention_norm(hidden)).view(hidden.shape[0], -1, spec.head_dim)
-        queries_keys = qkv[:, : spec.heads + spec.kv_heads]
-        turned = (self._qk_norm(queries_keys) if self._qk_norm else queries_keys).float()
-        turned.view(torch.complex64).mul_(rotation)
-        if turned is not queries_keys:
-            queries_keys.copy_(turned)
-        queries, keys_values = qkv.split_with_sizes((spec.heads, 2 * spec.kv_heads), 1)
-        hidden += self._output(attention(queries, keys_values, cache))
-
-        gate, up = self._gate_up(self._mlp_norm(hidden)).chunk(2, -1)
-        hidden += self._down(silu(gate).mul_(up))
 
 
 class Decoder:
@@ -70,14 +27,15 @@ class Decoder:
     def __init__(self, model: NativeModel, sites: Sites, kernels: Mapping[Site, Kernels]) -> None:
         self.spec = spec = model.spec
         self.sites = sites
+        self._attention = {site: kernels[site].attention for site in sites.layers}
         self._embedding = model.ends.embedding
         self._final_norm = kernels[sites.head].rms_norm(model.ends.final_norm, spec.norm_eps)
         self._ropes = {site: Rope(spec, site.device) for site in sites.layers}
         # The largest matrix goes first, while there is room for its copies.
         self._head = kernels[sites.head].linear(model.ends.take_head())
 
-        def load(weights: LayerWeights, site: Site) -> Layer:
-            layer = Layer(spec, weights, kernels[site])
+        def load(weights: LayerWeights, site: Site) -> LayerFunction:
+            layer = kernels[site].layer(spec, weights)
             system.release_freed_memory()
             return layer
 
@@ -97,6 +55,9 @@ class Decoder:
         """Left unwritten, so that the host commits a page only when it is first used."""
         shape = (slots, 2 * self.spec.kv_heads, self.spec.head_dim)
         return [torch.empty(shape, device=site.device, dtype=site.dtype) for site in self.sites.layers]
+
+    def attention(self, chunks: Sequence[Chunk], block_size: int) -> dict[Site, object]:
+        return {site: lay_out(chunks, block_size) for site, lay_out in self._attention.items()}
 
     def __call__(self, batch: Batch, caches: list[torch.Tensor]) -> torch.Tensor:
         site = self.sites.embeddings

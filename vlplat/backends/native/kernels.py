@@ -13,7 +13,12 @@ import torch
 from torch.nn import functional
 
 from vlplat.backends.native import int4
+from vlplat.backends.native.attention import PagedAttention
+from vlplat.backends.native.layer import Layer, LayerFunction
+from vlplat.backends.native.scheduler import Chunk
+from vlplat.models.decoder_spec import DecoderSpec
 from vlplat.models.sites import Site
+from vlplat.models.weights.layers import LayerWeights
 from vlplat.models.weights.projection import Int4Matrix, Projection, fuse
 
 logger = logging.getLogger(__name__)
@@ -66,6 +71,13 @@ class Kernels:
 
     def __str__(self) -> str:
         return ", ".join(sorted(self.used))
+
+    def layer(self, spec: DecoderSpec, weights: LayerWeights) -> LayerFunction:
+        return Layer(spec, weights, self)
+
+    def attention(self, chunks: Sequence[Chunk], block_size: int) -> object:
+        """Where one step's tokens write to and read from the cache, for this site's layers."""
+        return PagedAttention(chunks, block_size, self.device, self.dtype)
 
     def fused(self, parts: Sequence[Projection]) -> Function:
         """The outputs of all the parts side by side, in one multiplication where they are stored alike."""

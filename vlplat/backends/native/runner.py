@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from vlplat.backends.native.attention import PagedAttention, attention_order
+from vlplat.backends.native.attention import attention_order
 from vlplat.backends.native.batch import Batch
 from vlplat.backends.native.decoder import Decoder
 from vlplat.backends.native.request import Request
@@ -16,7 +16,6 @@ class Runner:
     def __init__(self, decoder: Decoder, blocks: int, block_size: int) -> None:
         self._decoder, self._block_size = decoder, block_size
         self.spec = decoder.spec
-        self._sites = set(decoder.sites.layers)
         self._caches = decoder.new_cache(blocks * block_size)
 
     def run(self, chunks: Sequence[Chunk], requests: Mapping[str, Request]) -> dict[str, torch.Tensor]:
@@ -47,7 +46,7 @@ class Runner:
         return Batch(
             ids,
             torch.from_numpy(np.concatenate(positions)),
-            {site: PagedAttention(chunks, self._block_size, site.device, site.dtype) for site in self._sites},
+            self._decoder.attention(chunks, self._block_size),
             torch.tensor(logit_rows, dtype=torch.long),
             torch.cat(image_rows) if image_rows else None,
             torch.cat(features) if features else None,
