@@ -2,6 +2,7 @@ PYTHON ?= python3
 PINS ?=
 BIN := .venv/bin
 READY := .venv/.installed
+KERNELS := vlplat/backends/native/cpu
 
 .PHONY: run test lint
 
@@ -23,7 +24,7 @@ lint: $(READY)
 	$(BIN)/mypy --platform darwin vlplat/system.py
 	$(BIN)/lint-imports
 
-$(READY): pyproject.toml
+$(READY): pyproject.toml $(wildcard $(KERNELS)/*.h $(KERNELS)/*.cpp)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vlplat needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]' $(PINS)

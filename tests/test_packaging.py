@@ -1,6 +1,8 @@
 import os
+import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -22,3 +24,17 @@ def test_wheel_holds_the_whole_package_and_works_outside_the_checkout(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(target)}
     assert python("-c", "import vlplat; print(vlplat.__file__)", env=environment).startswith(str(target))
     assert "Qwen/Qwen3-VL-2B-Instruct" in python(target / "bin" / "vlplat", "models", env=environment)
+
+
+def test_wheel_is_built_without_a_compiler(tmp_path):
+    shutil.copytree(ROOT / "vlplat", tmp_path / "vlplat", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    for name in ("pyproject.toml", "README.md", "hatch_build.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", tmp_path]
+    result = subprocess.run(
+        command, env=os.environ | {"CXX": "no-such-compiler"}, capture_output=True, text=True
+    )
+    assert "installed without them" in result.stdout + result.stderr
+    [wheel] = tmp_path.glob("dist/*-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert "vlplat/backends/native/cpu/kernels.cpp" in archive.namelist()

@@ -2,9 +2,11 @@
 
 import asyncio
 import functools
+import gc
 import io
 import itertools
 import queue
+import types
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -166,3 +168,16 @@ def assert_same(result, expected):
     assert result.end.prompt_tokens == expected.prompt_tokens
     assert result.ids == expected.ids
     torch.testing.assert_close(result.logprobs, expected.logprobs, atol=2e-3, rtol=0)
+
+
+def bytes_held(root):
+    """Of every tensor that can be reached from `root`."""
+    storages, seen, pending = {}, set(), [root]
+    while pending:
+        item = pending.pop()
+        if torch.is_tensor(item):
+            storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
+        elif id(item) not in seen and not isinstance(item, type | types.ModuleType):
+            seen.add(id(item))
+            pending += gc.get_referents(item.__closure__ if isinstance(item, types.FunctionType) else item)
+    return sum(storages.values())

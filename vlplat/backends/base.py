@@ -52,6 +52,7 @@ class Backend(ABC):
     kernels: str
     notices: list[str]
     runs_bundled_code = False
+    quantizes = False  # as `options.quantize` says
     resumes = False  # it starts from a job's `answer.resumed_ids`
 
     @abstractmethod

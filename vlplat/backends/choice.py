@@ -24,11 +24,14 @@ def choose_backend(subject: Subject) -> tuple[str, type[Backend], list[str]]:
     refusals: list[str] = []
     for name in automatic if asked == "auto" else [asked]:
         backend: type[Backend] = points[name].load()
-        if (reason := backend.refusal(subject)) is None:
+        cannot_quantize = subject.options.quantize and not backend.quantizes
+        if (reason := "it has no --quantize" if cannot_quantize else backend.refusal(subject)) is None:
             return name, backend, [f"{refusal} It runs on {name}." for refusal in refusals]
         refusals.append(f"The {name} backend cannot run this checkpoint: {reason}.")
     advice = ["Try --backend auto."] if asked != "auto" else []
-    if subject.scheme and not subject.scheme.is_supported:
+    if subject.options.quantize:
+        advice = ["Leave --quantize out."]
+    elif subject.scheme and not subject.scheme.is_supported:
         advice.append("Launch an unquantised checkpoint, or one in 4-bit AWQ or GPTQ.")
     elif asked != REMOTE_CODE and not subject.options.trust_remote_code and not subject.family.has_processor:
         advice.append(

@@ -9,6 +9,7 @@ import transformers.processing_utils  # noqa: F401 (every launch needs it to imp
 
 from vlplat.backends.audit import check_copies
 from vlplat.backends.native.kernels import Kernels
+from vlplat.backends.native.selection import choose_kernels
 from vlplat.models.sites import Site
 from vlplat.models.weights.projection import Int4Matrix
 from vlplat.protocol.errors import VlplatError
@@ -42,10 +43,9 @@ def probe_devices(dtypes: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _try_kernels(site: Site) -> Kernels:
-    kernels, ones = Kernels(site), torch.ones(16, 128)
+    kernels, ones = choose_kernels(site), torch.ones(16, 128)
     codes = torch.ones(1, 128, 16, dtype=torch.uint8)
     for weight in (ones, Int4Matrix(codes, codes[:, 0] * 0, torch.ones(1, 16))):
         if kernels.linear(weight)(site.take(ones)).ne(128).any():
             raise RuntimeError("a multiplication gave a wrong result")
-    kernels.tune_encoder(torch.nn.Identity())
     return kernels

@@ -30,6 +30,7 @@ MaxQueue = Annotated[int | None, typer.Option(help="Requests that a replica take
 IdleTimeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="Unload it when idle this long.")]
 Backend = Annotated[str, typer.Option(help="auto, native, transformers or remote-code.")]
 Dtype = Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")]
+Quantize = Annotated[str | None, typer.Option(help="Round the weights as they load: int8 or int4.")]
 Devices = Annotated[str, typer.Option(help="auto, cpu, mps, or the cards that it may use: cuda:0,cuda:1.")]
 DeviceMap = Annotated[Path | None, typer.Option(metavar="FILE", help="JSON that gives each module a device.")]
 CpuSpill = Annotated[bool, typer.Option("--cpu-spill", help="Run on the CPU the layers that no card holds.")]
@@ -59,6 +60,7 @@ def launch(
     replicas: Replicas = None,
     backend: Backend = "auto",
     dtype: Dtype = "auto",
+    quantize: Quantize = None,
     devices: Devices = "auto",
     device_map: DeviceMap = None,
     cpu_spill: CpuSpill = False,
@@ -90,6 +92,7 @@ def plan(
     replicas: Replicas = None,
     backend: Backend = "auto",
     dtype: Dtype = "auto",
+    quantize: Quantize = None,
     devices: Devices = "auto",
     device_map: DeviceMap = None,
     cpu_spill: CpuSpill = False,

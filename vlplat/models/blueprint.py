@@ -52,6 +52,14 @@ class Blueprint(ABC):
     @abstractmethod
     def vision_elements(self) -> int: ...
 
+    def vision_matrices(self) -> int:
+        """How many of those are in plain linear layers, which the kernels pack."""
+        linears = (module for module in self._hollow_vision().modules() if type(module) is torch.nn.Linear)
+        return sum(module.weight.numel() for module in linears)
+
+    @abstractmethod
+    def _hollow_vision(self) -> torch.nn.Module: ...
+
     @abstractmethod
     def is_tied(self, stored: Mapping[str, Shape]) -> bool:
         """Whether the embedding table is the output head too."""

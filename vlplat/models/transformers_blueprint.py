@@ -6,7 +6,7 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,8 @@ _LAYER_PREFIXES = (
 
 
 class TransformersBlueprint(Blueprint):
+    narrow_embeddings = True
+
     def __init__(self, family: Family, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self._family, self._config = family, load_config(checkpoint)
@@ -54,13 +56,24 @@ class TransformersBlueprint(Blueprint):
     def load_ends(self, stored: Mapping[str, Shape], read: ReadTensor, sites: Sites) -> Ends:
         together = sites.vision == sites.embeddings == sites.head
         first = sites.vision if together else Site(torch.device("cpu"), sites.vision.dtype)
-        tensors = {name: first.take(read(name)) for name in stored}
+        tensors, stored_dtypes = {}, set()
+        for name in stored:
+            tensors[name] = first.take(tensor := read(name))
+            stored_dtypes |= (
+                {tensor.dtype} if tensor.shape == (self.spec.vocabulary, self.spec.hidden) else set()
+            )
+        # Rows are widened as they are looked up.
+        table_dtype = min(
+            sites.embeddings.dtype,
+            reduce(torch.promote_types, stored_dtypes or [first.dtype]),
+            key=lambda d: d.itemsize,
+        )
         with _without_load_report():  # transformers places them by its own renaming and tying rules
             shell = load_model(tensors, self.shell_config(), {"": str(first.device)}, first.dtype)
 
         table = shell.get_input_embeddings()
         embedding, heads = (
-            sites.embeddings.take(table.weight.data),
+            table.weight.data.to(sites.embeddings.device, table_dtype),
             [shell.get_output_embeddings().weight.data],
         )
         if shell.get_output_embeddings().weight is table.weight:
@@ -74,6 +87,12 @@ class TransformersBlueprint(Blueprint):
             shell.to(sites.vision.device)
         table.weight = torch.nn.Parameter(embedding, requires_grad=False)
         return Ends(table.weight, final_norm, heads.pop, shell, partial(self._family.encode_image, shell))
+
+    def _hollow_vision(self) -> torch.nn.Module:
+        shell = self._hollow_shell
+        return torch.nn.ModuleList(
+            part for part in shell.children() if part is not shell.get_output_embeddings()
+        )
 
     @cached_property
     def _hollow_shell(self) -> Any:

@@ -34,6 +34,7 @@ class Footprint(BaseModel):
     notices: list[str] = []
     batches: bool  # it has a KV pool, and takes a prompt in chunks. Otherwise it runs one request, whole.
     splits: bool  # over several devices
+    quantizes: bool = False
     spills: bool = True  # onto the host, beside cards
     sees_cards: bool = False  # torch does, whatever NVML says
     device_types: list[str] = ["cpu", "cuda", "mps"]  # that this build of torch has
@@ -47,6 +48,7 @@ class Footprint(BaseModel):
     vocabulary: int
 
     vision: int
+    vision_matrices: int = 0  # those of them that the kernels pack
     tied: bool
     layers: list[LayerSize]
     image: ImageLoad

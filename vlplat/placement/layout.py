@@ -42,7 +42,13 @@ class Problem:
     def costs(self, device: str, used: Sequence[str], context: int) -> Costs:
         has_float8 = all(name.startswith("cuda") and self.devices[name].has_float8 for name in used)
         return Costs(
-            self.model, device, self.dtype(device, used), context, self.image_tokens(context), has_float8
+            self.model,
+            device,
+            self.dtype(device, used),
+            context,
+            self.image_tokens(context),
+            has_float8,
+            self.options.quantize,
         )
 
     def pool_share(self, device: str, is_least: bool = False) -> float:

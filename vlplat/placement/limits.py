@@ -11,3 +11,5 @@ IMAGE_WORKERS = 2
 PIXEL_CACHE_BYTES = 256 * 2**20
 FEATURE_CACHE_BYTES = 512 * 2**20  # at most
 WIDENED_WEIGHTS = 2**25  # of a 4-bit matrix at once, on a card
+# Inputs that share a scale, under --quantize. The compiled kernels count on the first.
+INT8_GROUP, INT4_GROUP = 128, 64

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from vlplat.placement import limits
 from vlplat.placement.footprint import Footprint, LayerSize
+from vlplat.protocol.models import Quantize
 from vlplat.protocol.placement import EMBEDDINGS, HEAD, HOST, VISION, Dtype, layer
 
 _MIB = 2**20
 _PROCESS_BYTES = 1100 * _MIB  # Python with torch and transformers, a tokenizer, and the image decoders
 _CUDA_HOST_BYTES = 1024 * _MIB  # what CUDA's libraries add to that
 _CUDA_CONTEXT_BYTES = 512 * _MIB  # on each card
+_QUANTISED_BYTES = {"int8": 1 + 4 / limits.INT8_GROUP, "int4": 0.5 + 4 / limits.INT4_GROUP}  # with scales
 _FEATURE_CONTEXTS = 8  # the feature cache holds the images of this many full contexts
 
 
@@ -38,6 +40,7 @@ class Costs:
     context: int
     image_tokens: int
     has_float8: bool = False
+    quantize: Quantize | None = None
 
     @property
     def itemsize(self) -> int:
@@ -49,23 +52,32 @@ class Costs:
         return self.model.kv_width * self.itemsize
 
     def layer(self, size: LayerSize) -> int:
-        itemsize = 1 if size.float8 and self.has_float8 else self._matrix_itemsize
-        return size.matrices * itemsize + size.vectors * self.itemsize + size.packed_bytes
+        itemsize = 1 if size.float8 and self.has_float8 else self._matrix_itemsize(self.quantize)
+        return int(size.matrices * itemsize) + size.vectors * self.itemsize + size.packed_bytes
 
     def share(self, device_map: Mapping[str, str]) -> Share:
         model = self.model
         here = {module for module, device in device_map.items() if device == self.device}
         layers = [size for index, size in enumerate(model.layers) if layer(index) in here]
         table = model.vocabulary * model.hidden
-        weights = sum(map(self.layer, layers)) + (VISION in here) * model.vision * self.itemsize
+        weights = sum(map(self.layer, layers)) + (VISION in here) * (
+            model.vision * self.itemsize - self._vision_saving()
+        )
         if EMBEDDINGS in here:
             weights += table * (2 if model.narrow_embeddings else self.itemsize)
         if HEAD in here:
-            shared = model.tied and EMBEDDINGS in here and not (model.batches and self._is_tuned)
-            weights += model.hidden * self.itemsize + (not shared) * table * self._matrix_itemsize
+            shared = (
+                model.tied
+                and EMBEDDINGS in here
+                and not (model.batches and (self._is_tuned or self.quantize))
+            )
+            head = int(table * self._matrix_itemsize(self.quantize and "int8"))
+            weights += model.hidden * self.itemsize + (not shared) * head
 
         working = bool(layers) * self._step() + (HEAD in here) * self._logits(self.itemsize)
         working += (VISION in here) * feature_cache_bytes(model, self.context, self.itemsize)
+        # The encoder is packed before any layer is read.
+        working = max(working, (VISION in here) * self._vision_saving() - sum(map(self.layer, layers)))
         if self.device == HOST:
             # Loading is over before anything else begins.
             working = max(
@@ -87,9 +99,15 @@ class Costs:
     def _is_tuned(self) -> bool:
         return self.device == HOST and self.dtype == "float32"
 
-    @property
-    def _matrix_itemsize(self) -> int:
+    def _matrix_itemsize(self, quantize: Quantize | None) -> float:
+        if quantize:
+            return _QUANTISED_BYTES[quantize]
         return 2 if self._is_tuned and self.model.narrow_matrices else self.itemsize
+
+    def _vision_saving(self) -> int:
+        """By packing the encoder's matrices, which are first loaded whole."""
+        packed = 1 + 8 / limits.INT8_GROUP if self.quantize == "int8" else self._matrix_itemsize(None)
+        return int(self.model.vision_matrices * (self.itemsize - packed))
 
     def _step(self) -> int:
         model = self.model
@@ -101,7 +119,11 @@ class Costs:
         activations = tokens * (3 * model.inner + 3 * model.hidden + 3 * (model.query_width + model.kv_width))
         gathered = max(self.context, limits.GROUP_SLOTS * model.batches) * model.kv_width
         mask = model.batches * tokens * self.context
-        widened = (self.device != HOST and model.layers[0].packed_bytes > 0) * 2 * limits.WIDENED_WEIGHTS
+        widened = (
+            (self.device != HOST and bool(model.layers[0].packed_bytes or self.quantize))
+            * 2
+            * limits.WIDENED_WEIGHTS
+        )
         return (activations + gathered + mask + widened) * self.itemsize
 
     def _logits(self, itemsize: int) -> int:

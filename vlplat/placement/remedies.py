@@ -29,6 +29,10 @@ def find_remedies(problem: Problem) -> list[Remedy]:
             tries += [[{"cpu_spill": True}], [{"devices": HOST}]]
     if options.dtype in ("auto", "float32"):
         tries.append([{"dtype": "bfloat16"}])
+    if problem.model.quantizes and problem.model.layers[0].matrices:
+        smaller = [{}, *_shorter_contexts(problem)]
+        kinds = {None: ["int8", "int4"], "int8": ["int4"], "int4": []}[options.quantize]
+        tries += [[{"quantize": kind} | changes for changes in smaller] for kind in kinds]
     for alternatives in tries:
         if changes := next((changes for changes in alternatives if _fits(problem, changes)), None):
             remedies.append(Remedy(text=_advice(changes), options=changes))

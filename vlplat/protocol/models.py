@@ -17,6 +17,8 @@ Status = Literal["CREATING", "LOADING", "READY", "IDLE", "TERMINATING", "ERROR"]
 ExitCause = Literal["stopped", "refused", "crash", "hang", "memory"]
 Stage = Literal["pending", "downloading", "loading", "warming up", "ready", "failed"]
 
+Quantize = Literal["int8", "int4"]
+
 REMOTE_CODE = "remote-code"
 
 
@@ -36,6 +38,7 @@ class LaunchOptions(BaseModel):
 
     backend: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantize: Quantize | None = None
     devices: str = "auto"
     device_map: dict[str, str | int] | None = Field(default=None, max_length=10_000)
     cpu_spill: bool = False

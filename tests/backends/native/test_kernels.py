@@ -1,47 +1,40 @@
-import platform
-
 import pytest
-import torch
 
 from tests.support.local import LocalModel, Oracle, assert_same, says
 from tests.support.photos import photo
 from vlplat.backends.native import kernels
-from vlplat.models.sites import Site
+from vlplat.backends.native.cpu import check, library
+from vlplat.backends.native.cpu.layer import CompiledLayer
+from vlplat.backends.probe import probe_devices
 
 CHAT = [says(photo("chelsea", (200, 120)), "Describe.")]
-x86 = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="FBGEMM needs x86")
 
 
-def missing(*_, **__):
-    raise AttributeError("no such operator")
-
-
-def wrong(weight, bias, **_):
+def wrong(weight, bias, *_):
     return kernels.plain(weight * 1.01, bias)
 
 
-@x86
-@pytest.mark.parametrize(
-    ("broken", "left"),
-    [({}, "FBGEMM, oneDNN"), ({"fbgemm": wrong}, "oneDNN"), ({"fbgemm": missing, "onednn": wrong}, "torch")],
-)
-def test_kernel_that_fails_its_check_is_replaced_with_a_notice(tiny, monkeypatch, broken, left):
-    for name, packer in broken.items():
-        monkeypatch.setattr(kernels, name, packer)
+@pytest.mark.parametrize(("onednn", "left"), [(kernels.onednn, "oneDNN"), (wrong, "torch")])
+def test_kernel_that_fails_its_check_is_replaced_with_a_notice(tiny, monkeypatch, onednn, left):
+    monkeypatch.setattr(kernels, "onednn", onednn)
+    monkeypatch.setattr(CompiledLayer, "__call__", lambda *_: None)
+    monkeypatch.setattr(check, "check_library", check.check_library.__wrapped__)
     with LocalModel(tiny("idefics3")) as model:
         assert model.runtime.loaded.kernels == left
-        assert sum("failed its check" in notice for notice in model.runtime.loaded.notices) == len(broken)
+        notices = model.runtime.loaded.notices
+        assert sum("failed its check" in notice for notice in notices) == 1 + (onednn is wrong)
         assert_same(model.ask(*CHAT), Oracle(tiny("idefics3")).generate(CHAT))
 
 
-@pytest.mark.parametrize(
-    "weight", [torch.linspace(-1, 1, 64), torch.full((64,), 2.0**17), torch.full((64,), 2.0**-30)]
-)
-def test_weights_that_float16_would_change_are_kept_whole(weight):
-    chosen = kernels.Kernels(Site(torch.device("cpu"), torch.float32))
-    torch.testing.assert_close(
-        chosen.linear(weight.view(8, 8))(torch.eye(8)), weight.view(8, 8).T, atol=0, rtol=0
-    )
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen"])
+def test_with_no_compiled_kernels_torch_gives_the_same_and_the_doctor_says_so(tiny, monkeypatch, kind):
+    with LocalModel(tiny(kind)) as compiled:
+        assert compiled.runtime.loaded.kernels.startswith("compiled ")
+        monkeypatch.setattr(library, "is_built", bool)
+        with LocalModel(tiny(kind)) as plain:
+            assert plain.runtime.loaded.notices == [library.NOT_BUILT]
+            assert_same(plain.ask(*CHAT), compiled.ask(*CHAT))
+    assert probe_devices({"cpu": "float32"})["problems"][0] == f"On cpu: {library.NOT_BUILT}"
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

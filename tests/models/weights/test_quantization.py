@@ -1,11 +1,8 @@
-import gc
-import types
-
 import pytest
 import torch
 
 from tests.support import original
-from tests.support.local import LocalModel, assert_same, request, says
+from tests.support.local import LocalModel, assert_same, bytes_held, request, says
 from tests.support.photos import photo
 from tests.support.quantize import DECODER_LINEARS, copy_with, quantize, read_tensors, state_scheme
 from vlplat.backends.native import int4
@@ -72,22 +69,9 @@ def test_quantised_tower_and_head_are_widened_with_a_notice(tiny, tmp_path, kind
     assert "kept in floating point" in loaded.notices[0]
 
 
-def bytes_held(root):
-    """Of every tensor that can be reached from `root`."""
-    storages, seen, pending = {}, set(), [root]
-    while pending:
-        item = pending.pop()
-        if torch.is_tensor(item):
-            storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
-        elif id(item) not in seen and not isinstance(item, type | types.ModuleType):
-            seen.add(id(item))
-            pending += gc.get_referents(item.__closure__ if isinstance(item, types.FunctionType) else item)
-    return sum(storages.values())
-
-
 @pytest.mark.parametrize(
     ("dtype", "kernel", "tolerance"),
-    [("float32", "int4 bags", 1e-3), ("bfloat16", "int4pack", 0.2), ("float16", "int4 widening", 0.03)],
+    [("float32", "compiled", 1e-3), ("bfloat16", "int4pack", 0.2), ("float16", "int4 widening", 0.03)],
 )
 @pytest.mark.parametrize("layout", ["awq", "gptq"])
 def test_layers_stay_under_a_third_of_their_bfloat16_size(tiny, tmp_path, layout, dtype, kernel, tolerance):
@@ -104,11 +88,18 @@ def test_layers_stay_under_a_third_of_their_bfloat16_size(tiny, tmp_path, layout
 
 
 def test_int4_kernel_that_fails_its_check_is_replaced_with_a_notice(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(int4.Bagged, "__call__", lambda self, x: int4.Widening.__call__(self, x) * 1.01)
-    monkeypatch.setitem(int4._TILE_WEIGHTS, "cpu", 1)
-    loaded = assert_twins(*quantize(tiny("llava"), tmp_path, "awq"))
-    assert "int4 widening" in loaded.kernels
-    assert "int4 bags kernel failed its check" in loaded.notices[0]
+    monkeypatch.setattr(int4.Int4Pack, "__call__", lambda self, x: x)
+    packed, _ = quantize(tiny("internlm2"), tmp_path, "awq")
+    with LocalModel(packed, dtype="bfloat16") as model:
+        assert "int4 widening" in model.runtime.loaded.kernels
+        assert "int4pack kernel failed its check" in model.runtime.loaded.notices[0]
+        assert len(model.ask(*CHAT).ids) == 12
+
+
+def test_without_compiled_kernels_int4_is_widened_a_tile_at_a_time(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("vlplat.backends.native.cpu.library.is_built", bool)
+    monkeypatch.setattr(int4, "widened_at_once", lambda _: 1)
+    assert "int4 widening" in assert_twins(*quantize(tiny("llava"), tmp_path, "awq")).kernels
 
 
 def test_nibble_orders_on_words_written_out_by_hand(tmp_path):

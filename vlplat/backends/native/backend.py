@@ -12,18 +12,19 @@ from vlplat.backends import hardware
 from vlplat.backends.audit import audit, module_tensors
 from vlplat.backends.base import Backend, Job, Setup, Subject
 from vlplat.backends.native.blocks import BlockPool
+from vlplat.backends.native.cpu.library import is_built
 from vlplat.backends.native.decoder import Decoder
 from vlplat.backends.native.encoder import Encoder
 from vlplat.backends.native.engine import Engine
-from vlplat.backends.native.kernels import Kernels
 from vlplat.backends.native.runner import Runner
+from vlplat.backends.native.selection import choose_kernels
 from vlplat.models.sizes import Sizes, blueprint_sizes
 from vlplat.placement.limits import BLOCK_SIZE, CARD_STEP_TOKENS, HOST_STEP_TOKENS
 from vlplat.placement.memory import feature_cache_bytes
 
 
 class NativeBackend(Backend):
-    resumes = True
+    resumes = quantizes = True
 
     @classmethod
     def refusal(cls, subject: Subject) -> str | None:
@@ -37,14 +38,19 @@ class NativeBackend(Backend):
         return blueprint_sizes(blueprint, subject.files, subject.scheme) | {
             "batches": True,
             "splits": True,
-            "narrow_matrices": narrow and "fbgemm" in torch.backends.quantized.supported_engines,
+            "quantizes": True,
+            "vision_matrices": blueprint.vision_matrices(),
+            "narrow_matrices": narrow and is_built(),
             "narrow_embeddings": narrow and blueprint.narrow_embeddings,
         }
 
     def __init__(self, setup: Setup) -> None:
         sites, plan = setup.sites, setup.plan
         model = setup.family.blueprint(setup.checkpoint).load(setup.files, sites)
-        ends, kernels = model.ends, {site: Kernels(site) for site in sites.distinct}
+        ends, kernels = (
+            model.ends,
+            {site: choose_kernels(site, setup.options.quantize) for site in sites.distinct},
+        )
         audit(
             module_tensors(
                 ends.vision, lambda _, t: (sites.embeddings if t is ends.embedding else sites.vision).device

@@ -32,7 +32,7 @@ class Decoder:
         self._final_norm = kernels[sites.head].rms_norm(model.ends.final_norm, spec.norm_eps)
         self._ropes = {site: Rope(spec, site.device) for site in sites.layers}
         # The largest matrix goes first, while there is room for its copies.
-        self._head = kernels[sites.head].linear(model.ends.take_head())
+        self._head = kernels[sites.head].head(model.ends.take_head())
 
         def load(weights: LayerWeights, site: Site) -> LayerFunction:
             layer = kernels[site].layer(spec, weights)

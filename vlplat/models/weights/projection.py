@@ -9,6 +9,7 @@ import torch
 
 from vlplat.models.weights.files import WeightFiles
 from vlplat.models.weights.quantization import Scheme
+from vlplat.placement.limits import INT8_GROUP
 from vlplat.protocol.errors import launch_error
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in an int32 each of eight outputs lies
@@ -23,12 +24,34 @@ class Int4Matrix:
     scales: torch.Tensor  # [groups, outputs]
     inputs: torch.Tensor | None = None  # the input that each code multiplies, where they are not in order
 
+    @property
+    def width(self) -> int:
+        return (
+            self.codes.shape[0] * self.codes.shape[1] if self.inputs is None else int(self.inputs.max()) + 1
+        )
+
     def dense(self) -> torch.Tensor:
         weights = ((self.codes.float() - self.zeros[:, None]) * self.scales[:, None]).flatten(0, 1)
         if self.inputs is not None:
-            in_order = weights.new_zeros(int(self.inputs.max()) + 1, weights.shape[1])
+            in_order = weights.new_zeros(self.width, weights.shape[1])
             weights = in_order.index_add_(0, self.inputs, weights)
         return weights.T.contiguous()
+
+
+@dataclass(frozen=True)
+class Int8Matrix:
+    """weight = code * scale, with a scale for each INT8_GROUP inputs."""
+
+    codes: torch.Tensor  # [outputs, inputs]
+    scales: torch.Tensor  # [outputs, groups]
+    rounds_inputs: bool = False  # its codes have 7 bits, for a kernel that multiplies integers
+
+    def dense(self, outputs: slice = slice(None)) -> torch.Tensor:
+        scales = self.scales[outputs].repeat_interleave(INT8_GROUP, 1)
+        return scales[:, : self.codes.shape[1]].mul_(self.codes[outputs])
+
+
+Weight = torch.Tensor | Int4Matrix | Int8Matrix
 
 
 @dataclass(frozen=True)
@@ -48,21 +71,21 @@ class Projection:
         return Projection(Int4Matrix(codes, zeros, scales, weight.inputs), bias)
 
 
-def fuse(parts: Sequence[Projection]) -> Projection | None:
-    """One projection with the outputs of all, or None where they are not stored alike."""
+def fuse(parts: Sequence[Projection]) -> Sequence[Projection]:
+    """One projection with the outputs of all; or the same parts, where they are not stored alike."""
     if len(parts) == 1:
-        return parts[0]
+        return parts
     bias = None
     if any(part.bias is not None for part in parts):
         bias = torch.cat([torch.zeros(part.outputs) if part.bias is None else part.bias for part in parts])
     packed = [part.weight for part in parts if isinstance(part.weight, Int4Matrix)]
     if not packed:
-        return Projection(torch.cat([part.weight for part in parts if torch.is_tensor(part.weight)]), bias)
+        return [Projection(torch.cat([part.weight for part in parts if torch.is_tensor(part.weight)]), bias)]
     if len(packed) < len(parts) or len({_grouping(matrix) for matrix in packed}) > 1:
-        return None
+        return parts
     columns = zip(*((matrix.codes, matrix.zeros, matrix.scales) for matrix in packed), strict=True)
     codes, zeros, scales = (torch.cat(tensors, -1) for tensors in columns)
-    return Projection(Int4Matrix(codes, zeros, scales, packed[0].inputs), bias)
+    return [Projection(Int4Matrix(codes, zeros, scales, packed[0].inputs), bias)]
 
 
 def _grouping(matrix: Int4Matrix) -> tuple[object, ...]:

@@ -1,0 +1,1 @@
+"""Compiled kernels, for float32 on a CPU."""

@@ -1,0 +1,146 @@
+// Attention over the paged cache.
+//
+// For each key head, a block holds its values as [token][dimension], and then its keys as [dimension][token].
+// So both products run along vectors, and a value's last vector, read whole, stays inside the block.
+#pragma once
+
+#include "team.h"
+
+constexpr int BLOCK = 16;  // tokens
+
+struct Heads {
+    Index queries, keys, size;
+
+    Index row_width() const { return (queries + 2 * keys) * size; }
+    float* values_of(float* cache, Index block, Index head) const {
+        return cache + (block * keys + head) * 2 * BLOCK * size;
+    }
+};
+
+// One token of a step.
+struct Place {
+    int32_t position;  // in its sequence
+    int32_t table;     // where that sequence's blocks begin in `Step::blocks`
+};
+
+struct Step {
+    const Place* places;
+    const int32_t* blocks;
+    Index rows;
+};
+
+namespace attention {
+
+constexpr int MOST_QUERIES = 12;  // that share one pass over the cache
+
+// sums[q] (+)= the sum over i of factors[q][i] * vectors[i]
+template <int QUERIES>
+INLINE void add_products(Floats (&sums)[QUERIES], const float* factors, const float* vectors, Index stride,
+                         Index count) {
+    for (Index i = 0; i < count; i++) {
+        Floats vector = load(vectors + i * stride);
+        UNROLLED for (int q = 0; q < QUERIES; q++) sums[q] += vector * factors[q * BLOCK + i];
+    }
+}
+
+struct Query {
+    const float* input;
+    float* output;
+    Index visible;
+};
+
+// The queries are of one sequence and one key head, and the last sees the most.
+template <int QUERIES>
+void attend(const Heads& heads, const Query* queries, float* cache, const int32_t* table, Index head) {
+    Index size = heads.size, slices = whole_parts(size, BLOCK), length = queries[QUERIES - 1].visible;
+    Index blocks = whole_parts(length, BLOCK);
+    using Tile = float[QUERIES][BLOCK];
+    Tile* scores = static_cast<Tile*>(scratch((blocks + 2 * slices) * sizeof(Tile)));
+    Tile *inputs = scores + blocks, *outputs = inputs + slices;
+    float scale = 1 / __builtin_sqrtf(size);
+    for (int q = 0; q < QUERIES; q++)
+        for (Index at = 0; at < size; at += LANES)
+            store(&inputs[at / BLOCK][q][at % BLOCK], load_some(queries[q].input + at, size - at) * scale);
+
+    for (Index block = 0; block < blocks; block++) {
+        const float* keys = heads.values_of(cache, table[block], head) + BLOCK * size;
+        const float* next = heads.values_of(cache, table[std::min(block + 1, blocks - 1)], head);
+        for (int lane = 0; lane < BLOCK; lane += LANES) {
+            Floats sums[QUERIES] = {};
+            for (Index at = 0; at < size; at += BLOCK) {
+                UNROLLED for (int line = 0; line < 2 * BLOCK; line++) __builtin_prefetch(next + (2 * at + line) * BLOCK, 0, 2);
+                add_products(sums, inputs[at / BLOCK][0], keys + at * BLOCK + lane, BLOCK, std::min<Index>(BLOCK, size - at));
+            }
+            UNROLLED for (int q = 0; q < QUERIES; q++) store(scores[block][q] + lane, sums[q]);
+        }
+    }
+
+    float totals[QUERIES];
+    for (int q = 0; q < QUERIES; q++) {
+        // These are overwritten, not added to: an unwritten slot can hold NaN.
+        for (Index at = queries[q].visible; at < blocks * BLOCK; at++) scores[at / BLOCK][q][at % BLOCK] = -__builtin_inff();
+        Floats most = splat(-__builtin_inff()), total = {};
+        for (Index at = 0; at < blocks * BLOCK; at += LANES) most = larger(load(&scores[at / BLOCK][q][at % BLOCK]), most);
+        float peak = largest_of(most);
+        for (Index at = 0; at < blocks * BLOCK; at += LANES) {
+            float* some = &scores[at / BLOCK][q][at % BLOCK];
+            store(some, exponential(load(some) - peak));
+            total += load(some);
+        }
+        totals[q] = sum_of(total);
+    }
+
+    std::memset(outputs, 0, slices * sizeof(Tile));
+    for (Index block = 0; block < blocks; block++) {
+        const float* values = heads.values_of(cache, table[block], head);
+        for (Index at = 0; at < size; at += LANES) {
+            Floats sums[QUERIES];
+            UNROLLED for (int q = 0; q < QUERIES; q++) sums[q] = load(&outputs[at / BLOCK][q][at % BLOCK]);
+            add_products(sums, scores[block][0], values + at, size, std::min<Index>(BLOCK, length - block * BLOCK));
+            UNROLLED for (int q = 0; q < QUERIES; q++) store(&outputs[at / BLOCK][q][at % BLOCK], sums[q]);
+        }
+    }
+    for (int q = 0; q < QUERIES; q++)
+        for (Index at = 0; at < size; at += LANES)
+            store_some(queries[q].output + at, load(&outputs[at / BLOCK][q][at % BLOCK]) / totals[q], size - at);
+}
+
+template <int QUERIES = MOST_QUERIES, class... Arguments>
+INLINE void attend_some(Index count, Arguments... arguments) {
+    if (count == QUERIES) attend<QUERIES>(arguments...);
+    else if constexpr (QUERIES > 1) attend_some<QUERIES - 1>(count, arguments...);
+}
+
+}  // namespace attention
+
+inline void write_cache(const Heads& heads, const Step& step, Index row, const float* qkv, float* cache) {
+    Place place = step.places[row];
+    Index block = step.blocks[place.table + place.position / BLOCK], slot = place.position % BLOCK;
+    for (Index head = 0; head < heads.keys; head++) {
+        const float *key = qkv + (heads.queries + head) * heads.size, *value = key + heads.keys * heads.size;
+        float *values = heads.values_of(cache, block, head), *keys = values + BLOCK * heads.size;
+        std::copy_n(value, heads.size, values + slot * heads.size);
+        for (Index at = 0; at < heads.size; at++) keys[at * BLOCK + slot] = key[at];
+    }
+}
+
+// Every thread of the team calls it. A key head's queries are numbered token by token, and an item is a run of them.
+inline void attend(Team& team, const Heads& heads, const Step& step, const float* qkv, float* cache, float* output) {
+    using namespace attention;
+    Index group = heads.queries / heads.keys, total = step.rows * group;
+    Index run = std::clamp<Index>(total * heads.keys / team.size(), 1, MOST_QUERIES), runs = whole_parts(total, run);
+    team.share(heads.keys * runs, [&](Index item) {
+        Index head = item / runs, first = item % runs * run, end = std::min(first + run, total), count = 0;
+        Query queries[MOST_QUERIES];
+        for (Index at = first; at < end; at++) {
+            Index row = at / group, offset = (head * group + at % group) * heads.size;
+            Place place = step.places[row];
+            queries[count++] = {qkv + row * heads.row_width() + offset,
+                                output + row * heads.queries * heads.size + offset, place.position + 1};
+            if (at + 1 == end || step.places[(at + 1) / group].table != place.table) {
+                attend_some(count, heads, queries, cache, step.blocks + place.table, head);
+                count = 0;
+            }
+        }
+    });
+}

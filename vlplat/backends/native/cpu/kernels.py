@@ -1,0 +1,55 @@
+"""The compiled kernels, behind the engine's interface."""
+
+from collections.abc import Sequence
+
+import torch
+
+from vlplat.backends.native.cpu import check, library
+from vlplat.backends.native.cpu.layer import CompiledLayer, CompiledStep
+from vlplat.backends.native.cpu.matrix import PackedMatrix
+from vlplat.backends.native.kernels import Function, Kernels
+from vlplat.backends.native.layer import LayerFunction
+from vlplat.backends.native.scheduler import Chunk
+from vlplat.models.decoder_spec import DecoderSpec
+from vlplat.models.sites import Site
+from vlplat.models.weights.layers import LayerWeights
+from vlplat.models.weights.projection import Weight
+from vlplat.models.weights.rounding import round_to_int8
+from vlplat.protocol.models import Quantize
+
+
+def cpu_kernels(site: Site, quantize: Quantize | None) -> Kernels:
+    """For float32: the compiled ones; or plain torch, with a notice that says why."""
+    plain = Kernels(site, quantize)
+    if not library.is_built():
+        plain.notices.append(library.NOT_BUILT)
+    elif plain._passes("compiled CPU", lambda: check.check_library(library.best_library())):
+        return CpuKernels(site, quantize, library.best_library())
+    return plain
+
+
+class CpuKernels(Kernels):
+    def __init__(self, site: Site, quantize: Quantize | None, code: library.Library) -> None:
+        super().__init__(site, quantize)
+        self._code = code
+        self.used.add(f"compiled {code.variant}")
+
+    def layer(self, spec: DecoderSpec, weights: LayerWeights) -> LayerFunction:
+        return CompiledLayer(
+            self._code, spec, weights, lambda weight, bias: self.linear(self._rounded(weight), bias)
+        )
+
+    def attention(self, chunks: Sequence[Chunk], block_size: int) -> CompiledStep:
+        return CompiledStep(chunks, block_size)
+
+    def linear(self, weight: Weight, bias: torch.Tensor | None = None) -> PackedMatrix:
+        if not isinstance(weight, torch.Tensor):
+            self.used.add(type(weight).__name__.removesuffix("Matrix").lower())
+        return PackedMatrix(self._code, weight, bias)
+
+    def _swaps_encoder_layers(self) -> bool:
+        return True
+
+    def _encoder_linear(self, weight: torch.Tensor, bias: torch.Tensor | None, gelu: str | None) -> Function:
+        held = round_to_int8(weight, rounds_inputs=True) if self._quantize == "int8" else weight
+        return PackedMatrix(self._code, held, bias, gelu)

@@ -1,0 +1,79 @@
+"""A block of the decoder, as one call."""
+
+from collections.abc import Callable, Sequence
+from ctypes import byref
+from functools import partial
+
+import numpy as np
+import torch
+
+from vlplat.backends.native.cpu.library import (
+    LayerFields,
+    Library,
+    MatrixFields,
+    ProjectionFields,
+    StepFields,
+    address,
+)
+from vlplat.backends.native.cpu.matrix import PackedMatrix
+from vlplat.backends.native.layer import paired_qk_norm, paired_qkv
+from vlplat.backends.native.scheduler import Chunk
+from vlplat.models.decoder_spec import DecoderSpec
+from vlplat.models.weights.layers import LayerWeights
+from vlplat.models.weights.projection import Weight, fuse
+
+_BLOCK = 16  # as in attention.h
+
+
+class CompiledStep:
+    """Each token's place in the cache, and the room that the layers work in."""
+
+    def __init__(self, chunks: Sequence[Chunk], block_size: int) -> None:
+        if block_size != _BLOCK:
+            raise ValueError(f"the compiled kernels take blocks of {_BLOCK} tokens")
+        places: list[int] = []
+        blocks: list[int] = []
+        for chunk in chunks:
+            if len(chunk.sequence.blocks) * _BLOCK < chunk.end:
+                raise ValueError("a sequence has fewer blocks than tokens")
+            for position in range(chunk.start, chunk.end):
+                places += position, len(blocks)
+            blocks += chunk.sequence.blocks
+        self._places, self._blocks = np.array(places, np.int32), np.array(blocks, np.int32)
+        self.rows, self.slots = len(places) // 2, (int(self._blocks.max()) + 1) * _BLOCK
+        self.fields = StepFields(self._places.ctypes.data, self._blocks.ctypes.data, self.rows)
+        self.threads = torch.get_num_threads()
+        self.work: torch.Tensor | None = None
+
+
+class CompiledLayer:
+    def __init__(
+        self,
+        library: Library,
+        spec: DecoderSpec,
+        weights: LayerWeights,
+        pack: Callable[[Weight, torch.Tensor | None], PackedMatrix],
+    ) -> None:
+        self._run = library.run_layer
+        readers = partial(paired_qkv, spec, weights), weights.output, weights.gate_up, weights.down
+        self._matrices = [[pack(part.weight, part.bias) for part in fuse(read())] for read in readers]
+        self._norms = [norm.float().contiguous() for norm in weights.norms()]
+        self._qk_norm = paired_qk_norm(spec, weights).float() if spec.qk_norm else None
+        arrays = ((MatrixFields * len(own))(*(matrix.fields for matrix in own)) for own in self._matrices)
+        self._fields = LayerFields(
+            *(ProjectionFields(array, len(array)) for array in arrays),
+            *map(address, [*self._norms, self._qk_norm]),
+            *(spec.heads, spec.kv_heads, spec.head_dim, spec.hidden, spec.inner, spec.norm_eps),
+        )
+        self._work_width = max(2 * spec.inner, sum(spec.qkv_widths) + spec.qkv_widths[0])
+
+    def __call__(
+        self, hidden: torch.Tensor, rotation: torch.Tensor, step: CompiledStep, cache: torch.Tensor
+    ) -> None:
+        if step.work is None:  # the first layer checks for all
+            if not step.rows == len(hidden) == len(rotation) or step.slots > len(cache):
+                raise ValueError("a step's tokens, positions and blocks do not agree")
+            step.work = hidden.new_empty(step.rows, self._work_width)
+        turns = address(rotation, torch.complex64), rotation.shape[1]
+        memory = address(cache), step.work.data_ptr()
+        self._run(byref(self._fields), byref(step.fields), address(hidden), *turns, *memory, step.threads)

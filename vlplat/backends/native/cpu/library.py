@@ -1,0 +1,68 @@
+"""The compiled kernels, through ctypes, which releases the GIL for each call."""
+
+import ctypes
+import functools
+from ctypes import Structure, c_double, c_int64, c_void_p
+
+import torch
+
+from vlplat.backends.native.cpu import build
+
+NOT_BUILT = (
+    "The compiled CPU kernels are not built, so plain torch is used, which is slower and takes more memory. "
+    f"Install a C++ compiler with OpenMP, such as g++, and run `python -m {build.__name__}`."
+)
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class MatrixFields(Structure):
+    _fields_ = _fields(c_void_p, "weights scales bias order") + _fields(c_int64, "format outputs depth group")
+
+
+class ProjectionFields(Structure):
+    _fields_ = (("parts", ctypes.POINTER(MatrixFields)), ("count", c_int64))
+
+
+class LayerFields(Structure):
+    _fields_ = (
+        *_fields(ProjectionFields, "qkv output gate_up down"),
+        *_fields(c_void_p, "attention_norm mlp_norm qk_norm"),
+        *_fields(c_int64, "heads kv_heads head_dim hidden inner"),
+        ("eps", c_double),
+    )
+
+
+class StepFields(Structure):
+    _fields_ = (*_fields(c_void_p, "places blocks"), ("rows", c_int64))
+
+
+class Library:
+    def __init__(self, variant: str) -> None:
+        self.variant, code = variant, ctypes.CDLL(str(build.library_path(variant)))
+        self.panel: int = code.panel_width()
+        self.usable_variants = list(build.VARIANTS)[: code.usable_variants()]
+        self.linear, self.run_layer = code.linear, code.run_layer
+        self.linear.argtypes = c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p, c_int64
+        self.run_layer.argtypes = *[c_void_p] * 4, c_int64, c_void_p, c_void_p, c_int64
+        self.linear.restype = self.run_layer.restype = None
+
+
+def is_built() -> bool:
+    return all(build.library_path(variant).exists() for variant in build.VARIANTS)
+
+
+@functools.cache
+def best_library() -> Library:
+    return Library(Library("portable").usable_variants[-1])
+
+
+def address(tensor: torch.Tensor | None, dtype: torch.dtype | None = torch.float32) -> int | None:
+    """Compiled code takes what it is given on trust."""
+    if tensor is None:
+        return None
+    if not (tensor.is_cpu and tensor.is_contiguous() and dtype in (None, tensor.dtype)):
+        raise TypeError(f"a CPU kernel needs contiguous {dtype}, not {tensor.dtype} on {tensor.device}")
+    return tensor.data_ptr()

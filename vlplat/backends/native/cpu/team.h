@@ -1,0 +1,62 @@
+// Sharing work among OpenMP's threads, which are torch's own.
+#pragma once
+
+#include <omp.h>
+
+#include <atomic>
+#include <vector>
+
+#include "vectors.h"
+
+// Each thread goes through its own run of items, so that it reads memory in order, and then helps the others:
+// on a small machine, one of them has often lost its core to the gateway.
+class Team {
+   public:
+    explicit Team(int threads) : cursors_(threads) {}
+
+    Index size() const { return cursors_.size(); }
+
+    // Every thread calls it, and returns when all the items are done.
+    template <class Work>
+    void share(Index items, Work work) {
+        // Rounds alternate between two counters, so that one can be reset while the other is in use.
+        Index own = omp_get_thread_num(), side = cursors_[own].round++ % 2;
+        cursors_[own].taken[1 - side] = 0;
+        for (Index turn = 0; turn < size(); turn++) {
+            Index run = (own + turn) % size(), first = items * run / size(), end = items * (run + 1) / size();
+            std::atomic<Index>& taken = cursors_[run].taken[side];
+            while (first + taken.load(std::memory_order_relaxed) < end)
+                if (Index item = first + taken++; item < end) work(item);
+        }
+#pragma omp barrier
+    }
+
+   private:
+    struct alignas(128) Cursor {
+        std::atomic<Index> taken[2] = {};
+        Index round = 0;
+    };
+    std::vector<Cursor> cursors_;
+};
+
+template <class Body>
+void with_team(int threads, Body body) {
+    Team* team;
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp single
+        team = new Team(omp_get_num_threads());  // which can be fewer than were asked for
+        body(*team);
+    }
+    delete team;
+}
+
+// The calling thread's own, until its next call.
+inline void* scratch(size_t bytes) {
+    struct alignas(64) Line {
+        char bytes[64];
+    };
+    static thread_local std::vector<Line> lines;
+    if (lines.size() * sizeof(Line) < bytes) lines.resize(whole_parts(bytes, sizeof(Line)));
+    return lines.data();
+}
