@@ -45,7 +45,7 @@ def test_int4_answers_alike_on_compiled_kernels_and_on_torch(tiny, monkeypatch):
 
 
 def test_backend_that_cannot_quantise_says_so(tiny):
-    with pytest.raises(VlplatError, match="has no --quantize. Leave --quantize out"):
+    with pytest.raises(VlplatError, match=r"has no --quantize\. Leave --quantize out"):
         LocalModel(tiny("qwen3_5"), quantize="int8")
 
 
