@@ -162,3 +162,21 @@ def test_phone_video_is_turned_upright():
 def test_bad_video_is_refused(data, message):
     with pytest.raises(UndecodableError, match=message):
         read(open_source(data, as_video=True), 0)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "HEIF"])
+def test_huge_picture_is_shrunk_as_it_is_decoded_and_keeps_its_stated_size(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    source = open_source(encoded(CAT, kind, exif=exif.tobytes()))
+    assert read(source, 0, 96 * 64 // 4 + 1).image.size == (64, 96)
+    picture = read(source, 0, 96 * 64 // 4)
+    assert distance(picture.image, CAT.rotate(-90, expand=True).reduce(2)) < 6
+    assert picture.original_size == picture.extent == (64, 96)
+
+
+def test_damaged_metadata_does_not_cost_the_picture():
+    for kind in ("JPEG", "PNG", "WEBP"):
+        for exif in (b"garbage!", b"II*\0"):
+            assert distance(decode(encoded(CAT, kind, exif=b"Exif\0\0" + exif)), CAT) < 6
+    assert distance(decode(encoded(CAT.convert("CMYK"), "JPEG", icc_profile=b"CMYK" * 60)), CAT) < 6

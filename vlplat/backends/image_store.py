@@ -12,6 +12,7 @@ from cachetools import LRUCache
 from PIL import Image
 
 from vlplat.backends.shots import Shot
+from vlplat.media.budget import enough_pixels
 from vlplat.media.decoder_pool import DecoderPool
 from vlplat.media.source import MAX_ASPECT, MIN_SIDE, Picture, Survey
 from vlplat.models.prompter import ImageLayout, Prompter, PromptImage, Tensors
@@ -81,7 +82,8 @@ class ImageStore:
         return self._decode(shot, size).result()[1] if pixels is None else pixels
 
     def _decode(self, shot: Shot, size: Size | None) -> Future[tuple[_Known, Tensors]]:
-        return self._decoders.submit(shot.questions, partial(self._process, shot, size))
+        process = partial(self._process, shot, size)
+        return self._decoders.submit(shot.questions, process, enough_pixels(shot.limit))
 
     def _process(self, shot: Shot, size: Size | None, pictures: Sequence[Picture]) -> tuple[_Known, Tensors]:
         first, sizing, prompter = pictures[0], shot.part.sizing, self._prompter

@@ -20,6 +20,11 @@ def image_limit(low_detail: bool, images: int, budget: int | None) -> int:
     return min(limit, LOW_DETAIL_TOKENS) if low_detail else limit
 
 
+def enough_pixels(limit: int) -> int:
+    """More than a family takes for so many tokens. Pictures are kept whole up to four times this."""
+    return max(limit, DEFAULT_IMAGE_TOKENS) * 2048
+
+
 def chosen_pages(part: ImagePart, survey: Survey) -> list[int]:
     """Their indices, in the order that was asked for."""
     ranges = [(first, last or max(first, survey.count)) for first, last in part.pages or [(1, None)]]

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from vlplat import system
 from vlplat.media import formats
 from vlplat.media.source import Picture, Source, Survey, UndecodableError
+from vlplat.protocol import limits
 
 
 @contextmanager
@@ -37,9 +38,9 @@ def open_source(data: bytes, as_video: bool = False) -> Source:
         return Opener(data)
 
 
-def read(source: Source, at: float | None) -> Survey | Picture:
+def read(source: Source, at: float | None, enough: int = limits.PIXELS) -> Survey | Picture:
     with _as_undecodable():
-        return source.survey if at is None else source.picture(at)
+        return source.survey if at is None else source.picture(at, enough)
 
 
 def _serve() -> None:
@@ -48,14 +49,14 @@ def _serve() -> None:
     os.dup2(2, 1)  # what a codec prints must not land among the replies
     source: Source | None = None
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        data, as_video, at = pickle.load(sys.stdin.buffer)
+        data, as_video, at, enough = pickle.load(sys.stdin.buffer)
         result: Survey | Picture | UndecodableError
         try:
             if data is not None:
                 source = None
                 source = open_source(data, as_video)
             assert source is not None
-            result = read(source, at)
+            result = read(source, at, enough)
         except UndecodableError as error:
             result = error.with_traceback(None)
         pickle.dump(result, replies)

@@ -13,7 +13,9 @@ from typing import Any, Generic, TypeVar
 from cachetools import LRUCache
 
 from vlplat import system
+from vlplat.media import formats
 from vlplat.media.source import UndecodableError
+from vlplat.protocol import limits
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.media import MediaFile, VideoPart
 
@@ -37,8 +39,8 @@ class _Decoder:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, questions: Sequence[Question]) -> Future[list[Any]]:
-        return self._thread.submit(lambda: [self._exchange(*question) for question in questions])
+    def ask(self, questions: Sequence[Question], enough: int) -> Future[list[Any]]:
+        return self._thread.submit(lambda: [self._exchange(*question, enough) for question in questions])
 
     def end(self) -> None:
         self._process.kill()
@@ -46,11 +48,11 @@ class _Decoder:
         with suppress(OSError):  # what was left unsent
             self._process.communicate()
 
-    def _exchange(self, file: MediaFile, at: float | None) -> Any:
+    def _exchange(self, file: MediaFile, at: float | None, enough: int) -> Any:
         assert self._process.stdin and self._process.stdout
         key, held, self.holds = _key(file), self.holds, None
         try:
-            pickle.dump((None if key == held else file.data, key[1], at), self._process.stdin)
+            pickle.dump((None if key == held else file.data, key[1], at, enough), self._process.stdin)
             self._process.stdin.flush()
             reply = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
@@ -67,6 +69,7 @@ class _Decoder:
 class _Task(Generic[Result]):
     questions: Sequence[Question]
     then: Callable[[list[Any]], Result]
+    enough: int
     outcome: Future[Result] = field(default_factory=Future)
     running: tuple[_Decoder, Future[list[Any]]] | None = None
 
@@ -95,12 +98,15 @@ class DecoderPool:
         self._slow_files: LRUCache[str, None] = LRUCache(1024)
         self._closed = False
 
-    def submit(self, questions: Sequence[Question], then: Callable[[list[Any]], Result]) -> Future[Result]:
+    def submit(
+        self, questions: Sequence[Question], then: Callable[[list[Any]], Result], enough: int = limits.PIXELS
+    ) -> Future[Result]:
         """`then` is given the answers in the same lane, which bounds how many pictures are in memory.
 
+        A picture may come shrunk, to no fewer pixels than are `enough`.
         Cancelling the future ends the work.
         """
-        task = _Task(questions, then)
+        task = _Task(questions, then, enough)
         self._quick.submit(self._try_quickly, task)
         return task.outcome
 
@@ -140,7 +146,8 @@ class DecoderPool:
             try:
                 while not (task.outcome.cancelled() or self._closed):
                     if task.running is None:
-                        task.running = (decoder := self._take(task.file)), decoder.ask(task.questions)
+                        decoder = self._take(task.file)
+                        task.running = decoder, decoder.ask(task.questions, task.enough)
                     decoder, answers = task.running
                     if wait([answers], _POLL_SECONDS).done:
                         task.running = None
@@ -187,5 +194,5 @@ def _key(file: MediaFile) -> tuple[str, bool]:
 
 
 def _refusal(file: MediaFile, problem: str) -> VlplatError:
-    noun = "video" if isinstance(file, VideoPart) else "image"
+    noun = "video" if isinstance(file, VideoPart) else "PDF" if formats.is_pdf(file.data) else "image"
     return VlplatError(f"The {noun} at {file.param} {problem}", 400, "invalid_image", file.param)

@@ -2,14 +2,19 @@
 
 import io
 import itertools
+import math
+import struct
+from contextlib import suppress
 
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 from vlplat.media import formats
 from vlplat.media.source import Picture, Source, Survey, UndecodableError, acceptable
 from vlplat.protocol import limits
+from vlplat.protocol.media import Size
 
 # Pillow knows others, and would start Ghostscript for one of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -37,15 +42,39 @@ class ImageFile(Source):
         self._pages = _tiff_pages(image) if isinstance(image, TiffImageFile) else []
         self.survey = Survey(len(self._pages) or 1, is_document=len(self._pages) > 1)
 
-    def picture(self, at: float) -> Picture:
+    def picture(self, at: float, enough: int) -> Picture:
         image = _open(self._data)  # anew, so that no pixels are kept
         if self._pages:
             image.seek(self._pages[int(at)])
-        image.load()
+        size = _load(image, enough)
         rgb = _to_rgb(image)
-        if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
-            rgb = rgb.transpose(turn)
-        return acceptable(_with_square_pixels(rgb, image), rgb.size)
+        if (factor := _surplus(rgb, enough)) > 1:
+            rgb = rgb.reduce(factor)
+        if (orientation := _orientation(image)) in _UPRIGHT:
+            rgb, size = rgb.transpose(_UPRIGHT[orientation]), size[::-1] if orientation > 4 else size
+        return acceptable(_with_square_pixels(rgb, image), size)
+
+
+def _surplus(image: Image.Image, enough: int) -> int:
+    """By how much both sides can be divided."""
+    return max(1, min(math.isqrt(image.width * image.height // enough), *image.size))
+
+
+def _load(image: Image.Image, enough: int) -> Size:
+    """Gives its full size. A JPEG can be decoded at a fraction of that, in much less time and memory."""
+    stated, factor = image.size, _surplus(image, enough)
+    is_drafted = isinstance(image, JpegImageFile) and factor > 1
+    if is_drafted:
+        image.draft(None, (image.width // factor, image.height // factor))
+    image.load()
+    return stated if is_drafted else image.size
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):  # as viewers do, show it as it is stored
+        return 1
 
 
 def _open(data: bytes) -> Image.Image:
@@ -87,8 +116,9 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_eight_bits(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")) and profile[16:20] == b"CMYK":
-        inks, screen = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
+        with suppress(OSError, ImageCms.PyCMSError):  # with a damaged profile, the plain conversion is close
+            inks, screen = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     rgb = image.convert("RGB")

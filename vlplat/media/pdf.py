@@ -23,7 +23,7 @@ class PdfFile(Source):
         self._document.init_forms()  # or what was filled in would not be drawn
         self.survey = Survey(len(self._document), is_document=True)
 
-    def picture(self, at: float) -> Picture:
+    def picture(self, at: float, enough: int) -> Picture:
         """Its original size is in points."""
         with closing(self._document[int(at)]) as page:
             width, height = page.get_size()

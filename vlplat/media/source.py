@@ -35,8 +35,11 @@ class Source(ABC):
     survey: Survey
 
     @abstractmethod
-    def picture(self, at: float) -> Picture:
-        """The page with this index, or the frame that shows at this second."""
+    def picture(self, at: float, enough: int) -> Picture:
+        """The page with this index, or the frame that shows at this second.
+
+        It may be shrunk, to no fewer pixels than are `enough`.
+        """
 
 
 def acceptable(image: Image.Image, original_size: Size) -> Picture:

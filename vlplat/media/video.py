@@ -44,7 +44,7 @@ class VideoFile(Source):
         self._frames: Iterator[av.VideoFrame] = iter(())
         self._last: av.VideoFrame | None = None
 
-    def picture(self, at: float) -> Picture:
+    def picture(self, at: float, enough: int) -> Picture:
         moment = self._stamps[0] + (at + 0.001) / self._tick  # some containers round to milliseconds
         frame = self._frame(self._stamps[bisect.bisect_right(self._stamps, moment) - 1])
         shown = round(frame.width * self._pixel_aspect) or 1, frame.height
