@@ -7,6 +7,8 @@ import json
 import random
 from contextlib import suppress
 
+import pytest
+
 from vlplat.gateway.openai_request import ChatBody
 from vlplat.gateway.translate import translate
 from vlplat.media.fetch import Fetcher
@@ -55,6 +57,9 @@ def spell_part(rng, part):
         {"type": "image", "source_type": "base64", "data": bare, "mime_type": "image/png"},
         {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": bare}},
         {"type": "file", "file": {"file_data": url, "filename": "a.png"}},
+        {"type": "file", "base64": bare, "extras": {"filename": "a.png"}},
+        {"type": "file", "source_type": "base64", "data": bare, "metadata": {"filename": "a.png"}},
+        {"type": "document_url", "document_url": url, "document_name": "a.png"},
         {"type": "input_file", "file_data": url, "filename": "a.png"},
     ]
     return rng.choice(spellings)
@@ -124,3 +129,28 @@ def test_results_are_put_in_the_order_of_their_calls():
     results = [{"role": "tool", "tool_call_id": id_, "content": id_} for id_ in "ba"]
     parsed = parse({"model": "m", "messages": [{"role": "assistant", "tool_calls": calls}, *results]})
     assert [message.parts for message in parsed.messages[1:]] == [("a",), ("b",)]
+
+
+@pytest.mark.parametrize("result", [{"degrees": 3}, [{"id": 1}, {"id": 2}], 3.5, False])
+def test_older_calls_and_bare_results_are_understood(result):
+    calling = {"role": "assistant", "function_call": {"name": "zoom", "arguments": "null"}, "images": []}
+    answer = {"role": "function", "name": "zoom", "content": result}
+    call, told = parse({"model": "m", "messages": [calling, answer]}).messages
+    assert [(own.name, own.arguments) for own in call.calls] == [("zoom", {})]
+    assert (told.role, told.parts) == ("tool", (json.dumps(result),))
+
+
+def test_options_that_ask_for_nothing_are_accepted():
+    idle = {"stop": "", "add_generation_prompt": True, "mm_processor_kwargs": {"do_sample_frames": True}}
+    body = {"model": "m", "messages": [{"role": "user", "content": [{"type": "text", "text": None}]}]}
+    parsed = parse(body | idle | {"reasoning_effort": "none"})
+    assert (parsed.stop, parsed.template_variables) == ((), {"enable_thinking": False})
+    with pytest.raises(VlplatError, match="add_generation_prompt"):
+        parse(body | {"add_generation_prompt": False})
+
+
+def test_frames_may_be_joined_with_commas_and_a_parts_bound_wins():
+    part = {"type": "video_url", "video_url": "data:video/jpeg;base64,/9j/AA==,/9j/AQ==", "min_pixels": 900}
+    [video] = parse({"model": "m", "messages": [{"role": "user", "content": part}], "max_pixels": 100}).media
+    assert [still.data[-1] for still in video.stills] == [0, 1]
+    assert (video.sizing.min_pixels, video.sizing.max_pixels) == (900, None)

@@ -8,13 +8,14 @@ from pydantic import Field, field_validator, model_validator
 from vlplat.gateway.validation import Body
 from vlplat.protocol import limits
 
-Pixels = Annotated[int, Field(ge=1, le=2**24)]
+Pixels = Annotated[int, Field(ge=0, le=2**24)]
 Side = Annotated[int, Field(ge=1, le=4096)]
 Fps = Annotated[float, Field(ge=0.001, le=1000)]
 
 _KINDS = {"input_text": "text", "output_text": "text", "refusal": "text", "input_image": "image_url"}
 _KINDS |= {"image": "image_url", "video": "video_url", "input_video": "video_url"}
-_KINDS |= {"input_file": "file", "document": "file"}
+_KINDS |= {"input_file": "file", "document": "file", "document_url": "file"}
+_JPEG_FRAMES = "data:video/jpeg;base64,"  # vLLM's list of frames, with commas between them
 _RANGE = re.compile(r"\s*([1-9][0-9]{0,5})\s*(?:(-|\u2013)\s*([1-9][0-9]{0,5})?)?\s*")
 
 
@@ -94,6 +95,12 @@ class VideoUrl(Sized):
     def respell(cls, data: Any) -> Any:
         if isinstance(data, dict) and "num_frames" in data and "nframes" not in data:
             data["nframes"] = data.pop("num_frames")
+        if (
+            isinstance(data, dict)
+            and isinstance(url := data.get("url"), str)
+            and url.startswith(_JPEG_FRAMES)
+        ):
+            data["url"] = url.split(",", limits.FRAMES + 1)[1:]
         return data
 
     @model_validator(mode="after")
@@ -111,7 +118,9 @@ _SOURCES: dict[str, type[Sized]] = {"image_url": ImageUrl, "file": File, "video_
 class Part(Body):
     """It has the one field that its `type` names."""
 
-    ignored = frozenset({"cache_control", "annotations", "logprobs", "id", "index", "uuid"})
+    ignored = frozenset(
+        {"cache_control", "annotations", "logprobs", "id", "index", "uuid"} | {"document_name"}
+    )
 
     type: Literal["text", "image_url", "file", "video_url"]
     text: str | None = None
@@ -129,6 +138,10 @@ class Part(Body):
             return {"type": "text", "text": data}
         if not isinstance(data, dict):
             return data
+        for name in ("extras", "metadata"):  # where LangChain keeps a file's name and options
+            if isinstance(data.get(name), dict):
+                own = data.pop(name)
+                data = own | data
         # Qwen's clients leave the type out.
         named = data.get("type") or next(
             (name for name in data if name in ("text", *_KINDS, *_SOURCES)), None
@@ -138,6 +151,8 @@ class Part(Body):
         kind = data["type"] = _KINDS.get(named, named)
         if named in data and kind not in data:
             data[kind] = data.pop(named)
+        if data == {"type": "text"}:  # its text was null
+            data["text"] = ""
         if kind in _SOURCES:
             _gather_source(data, kind)
         return data

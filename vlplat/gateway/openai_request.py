@@ -1,5 +1,6 @@
 """The body of OpenAI's chat request, with the fields that vlplat adds."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -18,8 +19,9 @@ StopString = Annotated[str, Field(min_length=1, max_length=256)]
 class ChatMessage(Body):
     ignored = frozenset(
         {"name", "id", "annotations", "refusal", "parsed", "cache_control"}
-        | {"provider_specific_fields", "reasoning_details"}
+        | {"provider_specific_fields", "reasoning_details", "extra_content"}
     )
+    neutral: ClassVar = {"thinking_blocks": ([],), "images": ([],)}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[Part] = Field(default_factory=list)
@@ -31,6 +33,12 @@ class ChatMessage(Body):
     def respell(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if data.get("role") == "function":  # this and function_call are OpenAI's older forms
+            data["role"] = "tool"
+        if "function_call" in data and not data.get("tool_calls"):
+            data["tool_calls"] = [{"function": data.pop("function_call")}]
+        if data.get("role") == "tool" and _is_bare_result(result := data.get("content", "")):
+            data["content"] = json.dumps(result, ensure_ascii=False)
         if isinstance(thought := data.get("reasoning"), str):
             data = {"reasoning_content": thought} | {
                 name: v for name, v in data.items() if name != "reasoning"
@@ -53,6 +61,15 @@ class ChatMessage(Body):
         return self
 
 
+def _is_bare_result(content: object) -> bool:
+    """What a function returned, passed on as it was. What could be a part is left to be read as one."""
+    if isinstance(content, list):
+        return bool(content) and all(map(_is_bare_result, content))
+    if isinstance(content, dict):
+        return "type" not in Part.respell(dict(content))
+    return not isinstance(content, str)
+
+
 def _thought_in(part: object) -> str | None:
     if isinstance(part, dict) and part.get("type") in ("thinking", "reasoning"):
         thought = part.get(part["type"]) or part.get("text") or ""
@@ -62,6 +79,7 @@ def _thought_in(part: object) -> str | None:
 
 class StreamOptions(Body):
     ignored = frozenset({"include_obfuscation"})
+    neutral: ClassVar = {"continuous_usage_stats": (False,)}
 
     include_usage: bool = False
 
@@ -74,6 +92,8 @@ class BoxOptions(Body):
 
 
 class MediaDefaults(PixelBounds):
+    neutral: ClassVar = {"do_sample_frames": (True,)}
+
     fps: Fps | None = None
 
 
@@ -82,7 +102,16 @@ class ChatBody(Body):
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
         | {"prompt_cache_key", "prompt_cache_retention", "prediction"}
     )
-    neutral: ClassVar = {"modalities": (["text"],), "functions": ([],), "best_of": (1,)}
+    neutral: ClassVar = {
+        "modalities": (["text"],),
+        "functions": ([],),
+        "best_of": (1,),
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
+        "skip_special_tokens": (True,),
+        "echo": (False,),
+        "verbosity": ("medium",),
+    }
 
     model: str
     messages: list[ChatMessage] = Field(min_length=1)
@@ -112,6 +141,7 @@ class ChatBody(Body):
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = Field(default_factory=dict, max_length=64)
     enable_thinking: bool | None = Field(None, description="The same as in chat_template_kwargs.")
+    reasoning_effort: Literal["none"] | None = Field(None, description="The same as enable_thinking false.")
     boxes: BoxOptions | None = Field(None, description="List the answer's boxes and points, in pixels.")
 
     @classmethod
@@ -135,7 +165,8 @@ class ChatBody(Body):
     @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
     @classmethod
     def _as_list(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
+        given = [value] if isinstance(value, str) else value
+        return [text for text in given if text != ""] if isinstance(given, list) else given  # forms send ""
 
     @field_validator(
         "tool_choice", mode="before", json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice

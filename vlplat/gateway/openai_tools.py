@@ -69,13 +69,14 @@ class CalledFunction(Body):
     @classmethod
     def _parsed(cls, value: object) -> object:
         try:
-            return (parse_json(value) if value.strip() else {}) if isinstance(value, str) else value
+            is_none = isinstance(value, str) and value.strip() in ("", "null")
+            return {} if is_none else parse_json(value) if isinstance(value, str) else value
         except ValueError:
             raise ValueError("it is not valid JSON. Mend the call, or leave it out") from None
 
 
 class Call(Body):
-    ignored = frozenset({"index"})
+    ignored = frozenset({"index", "extra_content", "provider_specific_fields"})
 
     id: str | None = None
     type: Literal["function"] = "function"

@@ -80,6 +80,8 @@ def _template_variables(body: ChatBody) -> Json:
     variables = {name: value for name, value in body.chat_template_kwargs.items() if value is not None}
     if body.enable_thinking is not None:
         variables.setdefault("enable_thinking", body.enable_thinking)
+    if body.reasoning_effort == "none":
+        variables.setdefault("enable_thinking", False)
     return variables
 
 
@@ -137,7 +139,10 @@ def _media(
         if source.resized_width and source.resized_height
         else None
     )
-    least, most = source.min_pixels or defaults.min_pixels, source.max_pixels or defaults.max_pixels
+    least = defaults.min_pixels if source.min_pixels is None else source.min_pixels
+    most = source.max_pixels or defaults.max_pixels
+    if least and most and least > most:  # the part's own bound wins over the request's
+        least, most = (least, None) if source.min_pixels else (None, most)
     sizing = Sizing(source.detail == "low", least, most, exact)
     if isinstance(source, VideoUrl):
         fps = None if source.nframes else source.fps or defaults.fps
