@@ -199,3 +199,13 @@ def test_answer_resumed_after_any_delta_is_the_same(model, fields):
             expected.calls,
             expected.end.reason,
         )
+
+
+def test_schemas_that_pydantic_and_zod_write_are_usable(model):
+    price = record(pattern={"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"})
+    model.prepare(sampled(0, tools=Tools((), (Tool("pay", None, price, False, "tools[0]"),))))
+    with pytest.raises(VlplatError, match="look-around"):
+        model.prepare(sampled(0, schema=price))
+    names = {"type": "object", "propertyNames": {"type": "string"}}
+    said = json.dumps({"propertyNames": {}, "fixed": names})
+    assert dictate(model, said, schema=record(propertyNames=names, fixed={"const": names})).text == said

@@ -16,6 +16,8 @@ from vlplat.protocol.errors import VlplatError
 
 # With free white space, a model that wants to stop writes line breaks until the context is full.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9]")  # look-around and back-references
+_IDLE = [("propertyNames", {"type": "string"}), ("uniqueItems", False)]
 _COMMON = f"""
 TEXT: /(?s:.*)/
 SPACE: /[ \\n]{{1,2}}/
@@ -126,10 +128,30 @@ def _either(rules: Iterable[str]) -> str:
 
 def _value(schema: Json, strict: bool) -> str:
     options = _JSON_STYLE | {"lenient": not strict, "coerce_one_of": not strict}
-    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+    return f"%json {json.dumps(_enforceable(schema, strict) | {'x-guidance': options})}"
+
+
+def _enforceable(schema: Any, strict: bool) -> Any:
+    """Without what llguidance would refuse, and either says nothing or need not be enforced."""
+    if isinstance(schema, list):
+        return [_enforceable(item, strict) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for name, value in schema.items():
+        if name in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
+            kept[name] = {key: _enforceable(own, strict) for key, own in value.items()}
+        elif (name, value) in _IDLE or (name == "pattern" and not strict and _NOT_REGULAR.search(str(value))):
+            continue
+        else:
+            kept[name] = value if name in ("const", "enum") else _enforceable(value, strict)
+    return kept
 
 
 def _cause(matcher: LLMatcher) -> str:
     """Its later lines quote the grammar."""
-    first = matcher.get_error().partition("\n")[0]
+    first, _, rest = matcher.get_error().partition("\n")
+    if reason := re.search(r"(?m)^error: (.*)", rest):  # of a pattern
+        first += f" {reason[1]}"
+    first = re.sub("Enable 'coerce_one_of'.*", "Write anyOf", first)  # no request can set that
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", first)[:300].rstrip(". ")
