@@ -1,4 +1,7 @@
 import signal
+import sys
+import threading
+from contextlib import closing
 
 import psutil
 import pytest
@@ -53,3 +56,21 @@ def test_cancelling_ends_the_decoder(frozen):
     eventually(lambda: not pool._idle)
     assert unwanted.cancel()
     eventually(lambda: has_ended(decoder), 3)
+
+
+def test_small_file_does_not_wait_while_a_large_one_is_processed():
+    with closing(DecoderPool(1)) as pool:
+        served = threading.Event()
+        large = pool.submit([(ImagePart.of(CAT + bytes(2**20)), 0)], lambda _: served.wait(10))
+        assert size_of(pool, CUP).result() == (30, 20)
+        served.set()
+        assert large.result()
+
+
+def test_file_is_not_taken_for_slow_because_its_decoder_had_to_start(monkeypatch):
+    monkeypatch.setattr("vlplat.media.decoder_pool.QUICK_SECONDS", 0.6)
+    late = "import runpy, time; time.sleep(0.8); runpy.run_module('vlplat.media.decode', run_name='__main__')"
+    monkeypatch.setattr("vlplat.system.python_module", lambda _: [sys.executable, "-c", late])
+    with closing(DecoderPool(1)) as pool:
+        lane = pool.submit([(ImagePart.of(CUP), 0)], lambda _: threading.current_thread().name)
+        assert "slow" not in lane.result()

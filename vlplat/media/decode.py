@@ -1,5 +1,6 @@
 """A decoder process: it opens one file at a time, and answers questions about it."""
 
+import importlib
 import os
 import pickle
 import sys
@@ -27,7 +28,7 @@ def _as_undecodable() -> Iterator[None]:
 
 
 def open_source(data: bytes, as_video: bool = False) -> Source:
-    """Each codec is imported when it is first needed."""
+    """The codecs for PDFs and video are imported when they are first needed."""
     if as_video:
         from vlplat.media.video import VideoFile as Opener
     elif formats.is_pdf(data):
@@ -47,6 +48,9 @@ def _serve() -> None:
     system.follow_parent()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a codec prints must not land among the replies
+    importlib.import_module("vlplat.media.images")
+    replies.write(b".")  # from here on, time is counted against a file
+    replies.flush()
     source: Source | None = None
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         data, as_video, at, enough = pickle.load(sys.stdin.buffer)

@@ -24,6 +24,7 @@ Question = tuple[MediaFile, float | None]  # a page's index or a frame's second;
 
 QUICK_SECONDS = 1.5
 _POLL_SECONDS = 0.1
+_SMALL_BYTES = 2**19
 
 
 class _Decoder:
@@ -34,6 +35,8 @@ class _Decoder:
         command = system.python_module("vlplat.media.decode")
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._thread = ThreadPoolExecutor(1, "decoder")
+        assert self._process.stdout
+        self.started = self._thread.submit(self._process.stdout.read, 1)
 
     @property
     def is_alive(self) -> bool:
@@ -79,7 +82,7 @@ class _Task(Generic[Result]):
 
 
 class DecoderPool:
-    """Thread-safe. Work that is not done quickly moves to a second lane, so it holds up only its like."""
+    """Thread-safe. Small files, large ones and slow work have a lane each, and hold up only their like."""
 
     def __init__(
         self,
@@ -90,7 +93,8 @@ class DecoderPool:
     ) -> None:
         """`on_wait` is called while a decoder works, which the deadline bounds."""
         self._size, self._deadline, self._on_wait = size, deadline, on_wait
-        self._quick = ThreadPoolExecutor(size, "image", start_thread)
+        self._small = ThreadPoolExecutor(size, "image", start_thread)
+        self._large = ThreadPoolExecutor(size, "large-image", start_thread)
         self._slow = ThreadPoolExecutor(size, "slow-image", start_thread)
         self._lock = threading.Lock()
         self._idle: list[_Decoder] = []
@@ -107,13 +111,14 @@ class DecoderPool:
         Cancelling the future ends the work.
         """
         task = _Task(questions, then, enough)
-        self._quick.submit(self._try_quickly, task)
+        lane = self._small if len(task.file.data) < _SMALL_BYTES else self._large
+        lane.submit(self._try_quickly, task)
         return task.outcome
 
     def close(self) -> None:
         self._closed = True
-        self._quick.shutdown()
-        self._slow.shutdown()
+        for lane in (self._small, self._large, self._slow):
+            lane.shutdown()
         while self._idle:
             self._idle.pop().end()
 
@@ -141,7 +146,7 @@ class DecoderPool:
 
     def _run(self, task: _Task[Any], seconds: float) -> bool:
         """False where the decoder is still at it after so long."""
-        deadline = time.monotonic() + seconds
+        deadline, latest = time.monotonic() + seconds, time.monotonic() + self._deadline
         with suppress(InvalidStateError):  # cancelled meanwhile
             try:
                 while not (task.outcome.cancelled() or self._closed):
@@ -155,6 +160,8 @@ class DecoderPool:
                         task.outcome.set_result(task.then(answers.result()))
                         return True
                     self._on_wait()
+                    if not decoder.started.done():  # a busy machine's slow start is not the file's doing
+                        deadline = min(time.monotonic() + seconds, latest)
                     if time.monotonic() > deadline:
                         return False
                 self._stop(task)
