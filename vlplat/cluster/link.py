@@ -4,13 +4,14 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from vlplat.cluster.actors import Peer, PeerGoneError
+from vlplat.cluster.outbox import unpack
 from vlplat.cluster.replica import PULL_SECONDS
 from vlplat.protocol import settings
-from vlplat.protocol.chat import Event
+from vlplat.protocol.chat import Delta, Event, Failed, Finished
 
 logger = logging.getLogger(__name__)
 
@@ -18,13 +19,27 @@ _SHUNNED_SECONDS = 1.0
 
 
 class Line:
-    """One attempt of one request."""
+    """One attempt of one request. Its deltas go straight to `on_delta`, so a token wakes no task here."""
 
-    def __init__(self, link: "Link") -> None:
-        self.events: asyncio.Queue[Event | PeerGoneError] = asyncio.Queue()
+    def __init__(self, link: "Link", on_delta: Callable[[Delta], None]) -> None:
         self.lost: asyncio.Future[PeerGoneError] = asyncio.get_running_loop().create_future()
+        self.has_begun = False  # a delta has come, perhaps before the reply to the call that caused it
         self.ended = False  # the replica has no work of it left
-        self._link = link
+        self._link, self._on_delta = link, on_delta
+        self._end: asyncio.Queue[Finished | Failed | PeerGoneError] = asyncio.Queue()
+
+    def take(self, event: Event | PeerGoneError) -> None:
+        if isinstance(event, Delta):
+            self.has_begun = True
+            self._on_delta(event)
+        else:
+            self._end.put_nowait(event)
+
+    async def end(self) -> Finished | Failed:
+        if isinstance(end := await self._end.get(), PeerGoneError):
+            raise end
+        self.ended = True
+        return end
 
     async def call(self, method: str, *arguments: object) -> None:
         """It can take as long as the replica answers pulls."""
@@ -68,9 +83,9 @@ class Link:
         self._shunned_until = time.monotonic() + _SHUNNED_SECONDS
 
     @asynccontextmanager
-    async def line(self, request_id: str) -> AsyncIterator[Line]:
+    async def line(self, request_id: str, on_delta: Callable[[Delta], None]) -> AsyncIterator[Line]:
         """Leaving, however it happens, frees the request's work."""
-        line = self._lines[request_id] = Line(self)
+        line = self._lines[request_id] = Line(self, on_delta)
         self._pump = self._pump or asyncio.create_task(self._keep_pulling())
         try:
             yield line
@@ -87,11 +102,12 @@ class Link:
     async def _keep_pulling(self) -> None:
         try:
             while self._lines:
-                events, load = await self.peer.call("pull", self.reader_id, seconds=self._patience)
-                for request_id, event in events:
+                packed, load = await self.peer.call("pull", self.reader_id, seconds=self._patience)
+                for request_id, event in unpack(packed):
                     if line := self._lines.get(request_id):
-                        line.events.put_nowait(event)
+                        line.take(event)
                 self._others = max(0, load - len(self._lines))
+                await asyncio.sleep(0)  # these tokens leave before the next pull is prepared
         except Exception as error:
             if not isinstance(error, PeerGoneError):
                 logger.exception("Reading %s failed", ", ".join(self._lines))
@@ -102,6 +118,6 @@ class Link:
             )  # a pull that we gave up on would still take the old one's events
             for line in (line for line in self._lines.values() if not line.lost.done()):
                 line.lost.set_result(gone)
-                line.events.put_nowait(gone)
+                line.take(gone)
         finally:
             self._pump, self._others = None, 0

@@ -76,7 +76,7 @@ class Relay:
             link, route = await self._router.link(self._route, keys, full, self._is_new)
             # An id of its own, as a replica that we took for dead may still hold the last.
             attempt_id = f"{self._request.id}.{attempt}" if attempt else self._request.id
-            async with link.line(attempt_id) as line:
+            async with link.line(attempt_id, self._take) as line:
                 try:
                     if self.deaths >= MAX_DEATHS - 1:
                         await line.call("isolate", attempt_id)
@@ -108,22 +108,22 @@ class Relay:
             await line.call("submit", request, self._is_new)
             accepted = True
             self._accepted.set()
-            while isinstance(event := await line.events.get(), Delta):
-                self._observe(event)
-                self._generated += event.generated
-                (self._deliver if self._streamed else self._unsent.append)(event)
-            if isinstance(event, PeerGoneError):
-                raise event
-            line.ended = True
+            event = await line.end()
             if not (isinstance(event, Failed) and event.error.code == MOVE_ON):
                 return event
             logger.info("%s moves to another replica: %s", self._request.id, event.error)
         except PeerGoneError as error:
-            if isinstance(error, PeerAbsentError) and not accepted:
+            if isinstance(error, PeerAbsentError) and not (accepted or line.has_begun):
                 raise
             self._count_death(route.info.id, error)
         self._prepare_to_go_on(route)
         return None
+
+    def _take(self, delta: Delta) -> None:
+        self._accepted.set()  # it can overtake the reply to `submit`
+        self._observe(delta)
+        self._generated += delta.generated
+        (self._deliver if self._streamed else self._unsent.append)(delta)
 
     def _count_death(self, name: str, cause: PeerGoneError) -> None:
         self.deaths += 1

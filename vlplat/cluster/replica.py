@@ -17,7 +17,7 @@ from vlplat.backends import pulse
 from vlplat.backends.loading import Examined, LoadedModel, examine
 from vlplat.cluster.actors import actor_pool
 from vlplat.cluster.gate import Gate
-from vlplat.cluster.outbox import LEASE_SECONDS, MOVE_ON, Outbox
+from vlplat.cluster.outbox import LEASE_SECONDS, MOVE_ON, Outbox, pack
 from vlplat.placement.footprint import Footprint
 from vlplat.protocol.chat import ChatRequest, Delta, Events, Finished
 from vlplat.protocol.cluster import Vitals
@@ -86,7 +86,10 @@ class Replica:
         logger.info("Ready: %s", self._model.loaded)
         return self._model.loaded
 
-    async def vitals(self) -> Vitals:
+    async def vitals(self, cores: int | None = None) -> Vitals:
+        """The worker's call brings this replica's share of the machine's cores."""
+        if self._model and cores:
+            self._model.share_cores(cores)
         stats = self._model.stats() if self._model else {}
         idle = 0 if self._outbox.open_count else time.monotonic() - self._used_at
         overdue = any(time.monotonic() - since > _PREPARING_SECONDS for since in self._preparing.values())
@@ -125,9 +128,9 @@ class Replica:
 
         await self._admit(reader_id, request.id, start(), is_new)
 
-    async def pull(self, reader_id: str) -> tuple[Events, int]:
-        """With how many requests it has, from all gateways."""
-        return await self._outbox.pull(reader_id, PULL_SECONDS), self._outbox.open_count
+    async def pull(self, reader_id: str) -> tuple[bytes, int]:
+        """Packed events, with how many requests it has, from all gateways."""
+        return pack(await self._outbox.pull(reader_id, PULL_SECONDS)), self._outbox.open_count
 
     async def abort(self, request_id: str) -> None:
         if task := self._admitting.get(request_id):  # stops the preparation of images that nobody waits for

@@ -2,8 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
 
 
 class Signal:
@@ -25,6 +28,47 @@ class Signal:
                     await self._event.wait()
                 return True
         return False
+
+
+class Mailbox(Generic[Item]):
+    """A queue whose one reader takes all that has come."""
+
+    def __init__(self) -> None:
+        self._items: list[Item] = []
+        self._arrived, self._taken_at = asyncio.Event(), time.monotonic()
+
+    def put(self, item: Item) -> None:
+        self._items.append(item)
+        self._arrived.set()
+
+    def take_now(self) -> list[Item]:
+        items, self._items = self._items, []
+        self._arrived.clear()
+        self._taken_at = time.monotonic()
+        return items
+
+    async def take(self) -> list[Item]:
+        """Empty only where `waking_after` has ended the wait."""
+        await self._arrived.wait()
+        return self.take_now()
+
+    @contextmanager
+    def waking_after(self, quiet_seconds: float) -> Iterator[None]:
+        """One timer for all the waits: a timeout on each would cost more than the item that ends it."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def look() -> None:
+            nonlocal timer
+            if (left := self._taken_at + quiet_seconds - time.monotonic()) <= 0:
+                self._arrived.set()
+            timer = loop.call_later(left if left > 0 else quiet_seconds, look)
+
+        timer = loop.call_later(quiet_seconds, look)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 class AwakeClock:

@@ -5,7 +5,6 @@ import json
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -16,6 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from vlplat.cluster.relay import Relay
 from vlplat.cluster.router import Router
+from vlplat.cluster.waiting import Mailbox
 from vlplat.gateway.errors import error_response
 from vlplat.gateway.metrics import Meter, Metrics
 from vlplat.gateway.openai_reply import ReplyShapes, count_reply
@@ -65,7 +65,7 @@ class ChatResponse(Response):
         super().__init__()
         self._chat, self._router, self._fetcher, self._metrics = body, router, fetcher, metrics
         self._id, self._started = f"chatcmpl-{uuid.uuid4().hex}", time.monotonic()
-        self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()  # each beside its choice's index
+        self._events: Mailbox[tuple[int, Event]] = Mailbox()  # each beside its choice's index
         self._relays: list[Relay] = []
         self._meter: Meter | None = None
 
@@ -116,7 +116,7 @@ class ChatResponse(Response):
         await relay.accepted()
 
     def _deliver(self, index: int, event: Event) -> None:
-        self._events.put_nowait((index, event))
+        self._events.put((index, event))
 
     async def _reply(self, route: Route, request: ChatRequest, relays: ExitStack, send: Send) -> object:
         """Gives the whole reply, or None once it has sent a stream."""
@@ -128,43 +128,51 @@ class ChatResponse(Response):
         shapes = ReplyShapes(self._id, self._chat)
         if not self._chat.stream:
             while not shapes.is_complete:
-                index, event = await self._events.get()
-                if isinstance(event, Failed):
-                    raise event.error
-                shapes.record(index, event)
+                for index, event in await self._events.take():
+                    if isinstance(event, Failed):
+                        raise event.error
+                    shapes.record(index, event)
             return shapes.completion()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        async for text in self._stream(shapes):
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
-        await send({"type": "http.response.body"})
+        await self._stream(shapes, send)
         return None
 
-    async def _stream(self, shapes: ReplyShapes) -> AsyncIterator[str]:
-        yield "".join(_data(shapes.opening_chunk(index)) for index in range(self._chat.n))
-        while not shapes.is_complete:
-            try:
-                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                    index, event = await self._events.get()
-            except TimeoutError:
-                yield ": keep-alive\n\n"
-                continue
-            if isinstance(event, Failed):
-                yield _data(error_body(event.error))
-                break
-            shapes.record(index, event)
-            if not isinstance(event, Delta):
-                yield _data(shapes.closing_chunk(index))
-            elif event.text or event.reasoning or event.calls or self._chat.logprobs:
-                yield _data(shapes.delta_chunk(index, event))
+    async def _stream(self, shapes: ReplyShapes, send: Send) -> None:
+        """Events that have arrived together leave in one write."""
+        texts = [_data(shapes.opening_chunk(index)) for index in range(self._chat.n)]
+        around_text = [_around_text(shapes, index) for index in range(self._chat.n)]
+        events, has_failed = self._events.take_now(), False
+        with self._events.waking_after(KEEP_ALIVE_SECONDS):
+            while True:
+                for index, event in events:
+                    if isinstance(event, Failed):
+                        texts.append(_data(error_body(event.error)))
+                        has_failed = True
+                        break
+                    shapes.record(index, event)
+                    if not isinstance(event, Delta):
+                        texts.append(_data(shapes.closing_chunk(index)))
+                    elif event.reasoning or event.calls or self._chat.logprobs:
+                        texts.append(_data(shapes.delta_chunk(index, event)))
+                    elif event.text:
+                        texts.append(json.dumps(event.text).join(around_text[index]))
+                if has_failed or shapes.is_complete:
+                    break
+                if texts:
+                    await send(
+                        {"type": "http.response.body", "body": "".join(texts).encode(), "more_body": True}
+                    )
+                events = await self._events.take()
+                texts = [] if events else [": keep-alive\n\n"]
         if shapes.is_complete and self._chat.stream_options.include_usage:
-            yield _data(shapes.usage_chunk())
-        yield "data: [DONE]\n\n"
+            texts.append(_data(shapes.usage_chunk()))
+        await send({"type": "http.response.body", "body": "".join([*texts, "data: [DONE]\n\n"]).encode()})
 
 
 class CountResponse(ChatResponse):
     async def _reply(self, route: Route, request: ChatRequest, relays: ExitStack, send: Send) -> object:
         await self._start(route, replace(request, count_only=True), relays, None)
-        _, end = await self._events.get()
+        [(_, end), *_] = await self._events.take()
         if isinstance(end, Failed):
             raise end.error
         assert isinstance(end, Finished) and self._meter
@@ -176,3 +184,9 @@ class CountResponse(ChatResponse):
 def _data(payload: object) -> str:
     # ASCII only: some clients' line readers also split at U+2028 and its kin.
     return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+
+
+def _around_text(shapes: ReplyShapes, index: int) -> tuple[str, str]:
+    """A chunk of plain text is the same for every token, apart from that text."""
+    before, key, after = _data(shapes.delta_chunk(index, Delta("", ()))).rpartition('"content":')
+    return before + key, after.removeprefix('""')
