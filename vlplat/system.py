@@ -1,4 +1,4 @@
-"""What differs between operating systems: detaching, process trees, signals and memory limits."""
+"""What differs between operating systems: detaching, process trees, signals, memory and CPU limits."""
 
 import asyncio
 import ctypes
@@ -17,6 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+_MEMORY_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_MEMORY_V2 = ("memory.max", "memory.current", "")
 
 _keepers: list[subprocess.Popen[bytes]] = []
 
@@ -195,7 +198,8 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     """The total and the free bytes, within the limits of this process's cgroup and of those above it."""
     memory = psutil.virtual_memory()
     total, free = memory.total, memory.available
-    for folder, (limit_file, usage_file, prefix) in _memory_cgroups(root):
+    for folder, is_v2 in _cgroups(root, "memory"):
+        limit_file, usage_file, prefix = _MEMORY_V2 if is_v2 else _MEMORY_V1
         if (folder / limit_file).is_file() and (limit := (folder / limit_file).read_text().strip()).isdigit():
             stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
             # The kernel gives cached files back before it kills anything.
@@ -205,19 +209,42 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     return total, max(free, 0)
 
 
-def _memory_cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, str]]]:
+def usable_cores(root: Path = Path("/")) -> int:
+    """The physical cores that this process may run on, within the quotas of its cgroup and those above it."""
+    limits = [_allowed_cores(root)]
+    for folder, is_v2 in _cgroups(root, "cpu"):
+        files = [
+            folder / name for name in (("cpu.max",) if is_v2 else ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+        ]
+        if all(file.is_file() for file in files):
+            quota, period = " ".join(file.read_text() for file in files).split()
+            if quota.isdigit():  # no quota is "max", or -1
+                # Rounded down: a team that overdraws it is stopped for the rest of each period.
+                limits.append(int(quota) // int(period))
+    return max(1, min(limits))
+
+
+def _allowed_cores(root: Path) -> int:
+    if sys.platform == "linux":
+        cores = set()
+        for cpu in os.sched_getaffinity(0):  # a core's hyperthreads share its arithmetic, so they count once
+            siblings = root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+            cores.add(siblings.read_text() if siblings.is_file() else str(cpu))
+        return len(cores)
+    else:  # noqa: RET505 (mypy skips another system's branch only in this form)
+        return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's group and of those above it, and whether each is of version 2."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.is_file() else ():
         _, controllers, name = line.split(":", 2)
-        if "memory" in controllers.split(","):
-            mount, files = "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-        elif not controllers:
-            mount, files = "", ("memory.max", "memory.current", "")
-        else:
-            continue
-        # In a container the mount may already be that of its own group, with the host's name for it.
-        group = Path(name.lstrip("/"))
-        yield from ((root / "sys/fs/cgroup" / mount / part, files) for part in (group, *group.parents))
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            # In a container the mount may already be that of its own group, with the host's name for it.
+            group = Path(name.lstrip("/"))
+            yield from ((mount / part, not controllers) for part in (group, *group.parents))
 
 
 def resident_bytes(pid: int) -> int:

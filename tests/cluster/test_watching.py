@@ -12,6 +12,7 @@ from tests.support.cluster import QUICK, Cluster, Stream, send
 from tests.support.photos import photo, user
 from tests.support.server import eventually, has_ended
 from tests.support.weightless import expected_text
+from vlplat import system
 
 
 @pytest.fixture(scope="module")
@@ -208,3 +209,10 @@ def test_metrics_count_latency_tokens_memory_and_restarts(cluster):
     assert "no such model" not in cluster.site.http.get("/metrics").text
     cluster.site.http.delete("/v1/models/m")
     assert values() == {}
+
+
+def test_worker_tells_a_replica_its_cores_without_making_it_import_torch(cluster):
+    cluster.launch()
+    eventually(lambda: cluster.site.replica("m")["stats"].get("cores") == system.usable_cores())
+    libraries = psutil.Process(cluster.site.replica("m")["pid"]).memory_maps()
+    assert not any("libtorch" in library.path for library in libraries)

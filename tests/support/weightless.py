@@ -1,6 +1,7 @@
 """A backend with no weights and no torch, so that a replica starts in a second.
 
 Its answer is a word for each position, drawn from the prompt's text. Some prompts make it misbehave.
+With `step_seconds` in its config it is an engine instead, for benchmarks: see `SteppingModel`.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 import zlib
 
 from vlplat.backends import pulse
@@ -56,6 +58,8 @@ class Weightless(Examined):
     def load(self, name, plan, emit):
         if self._settings.get("crash"):
             os.abort()
+        if "step_seconds" in self._settings:
+            return SteppingModel(plan, emit, self._settings["step_seconds"])
         return Model(plan, emit, self._settings.get("resumes", True))
 
 
@@ -66,6 +70,7 @@ class Model(LoadedModel):
         )
         self.loaded = Loaded(**fields, kernels="none", resumes=resumes)
         self._emit, self._tasks, self._taken, self._hoard = emit, {}, 0, []
+        self._cores = 0
 
     async def warm_up(self):
         pass
@@ -83,7 +88,11 @@ class Model(LoadedModel):
             task.cancel()
 
     def stats(self):
-        return {"requests": len(self._tasks), "taken": self._taken}
+        return {"requests": len(self._tasks), "taken": self._taken, "cores": self._cores}
+
+    def share_cores(self, count):
+        super().share_cores(count)
+        self._cores = count
 
     async def _answer(self, request):
         prompt = request.messages[-1].parts[-1]
@@ -109,3 +118,44 @@ class Model(LoadedModel):
             events = [Delta(f"{token.id} ", (token,), (token,))]
             events += [Finished("length", 1, 0, 0, len(words))] * (index == len(words) - 1)
             self._emit([(request.id, event) for event in events])
+
+
+class SteppingModel(Model):
+    """A first token at once, and then one for every request at each step, from a thread of its own.
+
+    A token reads `position@time`, so that a client on this machine can tell how long it was on its way.
+    """
+
+    def __init__(self, plan, emit, step_seconds):
+        super().__init__(plan, emit, resumes=False)
+        self._step_seconds, self._answers = step_seconds, {}
+        threading.Thread(target=self._keep_stepping, daemon=True).start()
+
+    def submit(self, request):
+        answer = self._events(request.id, request.max_tokens)
+        self._emit(next(answer))
+        self._answers[request.id] = answer
+
+    def abort(self, request_id):
+        self._answers.pop(request_id, None)
+
+    def stats(self):
+        return {"requests": len(self._answers)}
+
+    def _events(self, request_id, count):
+        for index in range(count):
+            token = Token(index)
+            events = [(request_id, Delta(f"{index}@{time.monotonic():.5f} ", (token,), (token,)))]
+            if index == count - 1:
+                events.append((request_id, Finished("length", 1, 0, 0, count)))
+            yield events
+        self.abort(request_id)
+
+    def _keep_stepping(self):
+        due = time.monotonic()
+        while True:
+            due += self._step_seconds
+            time.sleep(max(0, due - time.monotonic()))
+            pulse.beat()
+            if events := [event for answer in list(self._answers.values()) for event in next(answer, ())]:
+                self._emit(events)

@@ -1,11 +1,22 @@
 """A replica's threads, and what it does when a device's memory runs out."""
 
+import os
+import threading
+
 import torch
 
+from vlplat import system
 from vlplat.protocol.errors import VlplatError, as_error
 
-_COMPUTE_THREADS = torch.get_num_threads()
+_IS_COUNT_FIXED = bool(os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS"))
+# torch reads those variables, but no cgroup.
+_COMPUTE_THREADS = (
+    torch.get_num_threads() if _IS_COUNT_FIXED else min(torch.get_num_threads(), system.usable_cores())
+)
 _EXHAUSTED = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
+
+_share = _COMPUTE_THREADS
+_this_thread = threading.local()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -26,9 +37,17 @@ def describe_failure(error: Exception, doing: str) -> VlplatError:
     )
 
 
+def share_cores(count: int) -> None:
+    """From any thread: the next `use_all_cores` takes so many, unless the operator has set a count."""
+    global _share
+    if not _IS_COUNT_FIXED:
+        _share = max(1, min(count, _COMPUTE_THREADS))
+
+
 def use_all_cores() -> None:
-    """For the one thread that runs the model."""
-    _set_threads(_COMPUTE_THREADS)
+    """For the one thread that runs the model: all of this replica's share. Cheap enough for every step."""
+    if getattr(_this_thread, "count", None) != _share:
+        _set_threads(_share)
 
 
 def use_one_core() -> None:
@@ -39,3 +58,4 @@ def use_one_core() -> None:
 def _set_threads(count: int) -> None:
     torch.get_num_threads()  # or torch would later reset this thread to the count last set by any other
     torch.set_num_threads(count)
+    _this_thread.count = count

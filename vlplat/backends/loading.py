@@ -1,5 +1,6 @@
 """What a replica needs of a model, before and after it is loaded. This module imports no torch."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from importlib.metadata import entry_points
@@ -32,6 +33,13 @@ class LoadedModel(ABC):
 
     @abstractmethod
     def stats(self) -> dict[str, int]: ...
+
+    def share_cores(self, count: int) -> None:
+        """Called each second with its share. Extend it where a model has threads besides torch's."""
+        if "torch" in sys.modules:
+            from vlplat.backends import hardware
+
+            hardware.share_cores(count)
 
 
 class Examined(ABC):

@@ -55,6 +55,7 @@ class SerialBackend(Backend):
         self._thread.join()
 
     def _next_token(self, job: Job, logits: torch.Tensor) -> int:
+        hardware.use_all_cores()  # the share changes as other replicas start and finish work
         token, events = job.answer.step(logits)
         self._setup.emit([(job.id, event) for event in events])
         return token
@@ -65,8 +66,8 @@ class SerialBackend(Backend):
             raise AbortedError
 
     def _serve(self) -> None:
-        hardware.use_all_cores()
         while (job_id := self._order.get()) is not None:
+            hardware.use_all_cores()
             self._running = job_id
             try:
                 if job := self._jobs.get(job_id):

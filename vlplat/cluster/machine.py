@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vlplat import system
+from vlplat.cluster.cores import Cores
 from vlplat.cluster.ledger import Ledger
 from vlplat.cluster.planning import Planner
 from vlplat.protocol import settings
@@ -20,6 +22,7 @@ class Machine:
     def __post_init__(self) -> None:
         self.ledger = Ledger()
         self.planner = Planner(self.ledger)
+        self.cores = Cores(system.usable_cores())
 
     @property
     def own_host(self) -> str:

@@ -87,6 +87,7 @@ class ReplicaProcess:
             await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
         finally:
             self._machine.ledger.release(self.info.replica_id)
+            self._machine.cores.note(self.info.replica_id, is_busy=False)
             if ending.cause != "stopped":
                 logger.error(
                     "Replica %s of %s failed: %s", self.info.replica_id, self._launch.name, ending.message
@@ -197,7 +198,7 @@ class ReplicaProcess:
             while True:
                 process.note_alive()
                 if self._peer and not asking:
-                    asking = asyncio.create_task(self._peer.call("vitals", seconds=None))
+                    asking = asyncio.create_task(self._ask_vitals(self._peer))
                 await asyncio.sleep(_LOOK_SECONDS)
                 vitals = None
                 if asking and asking.done():
@@ -208,6 +209,13 @@ class ReplicaProcess:
         finally:
             if asking and not asking.cancel():
                 asking.exception()  # it is ending anyway
+
+    async def _ask_vitals(self, peer: Peer) -> Vitals:
+        cores, replica_id = self._machine.cores, self.info.replica_id
+        vitals: Vitals = await peer.call("vitals", cores.share(replica_id), seconds=None)
+        is_on_cpu = bool(self.info.plan and HOST in self.info.plan.device_map.values())
+        cores.note(replica_id, is_on_cpu and bool(vitals["busy"]))
+        return vitals
 
     async def _drain(self) -> Ending:
         cause, message = await asyncio.shield(self._retiring)
