@@ -1,0 +1,1 @@
+"""`vlplat bench`: measuring any OpenAI-compatible server from outside."""

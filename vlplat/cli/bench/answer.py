@@ -1,0 +1,77 @@
+"""One streamed answer, and when each piece of it came."""
+
+import json
+import time
+from dataclasses import dataclass, field
+
+_QUOTED_CHARACTERS = 300
+
+
+@dataclass
+class Answer:
+    """Its times are `time.perf_counter`'s."""
+
+    sent_at: float = field(default_factory=time.perf_counter)
+    ended_at: float = 0.0
+    arrivals: list[float] = field(default_factory=list)  # of the chunks that held text
+    text: str = ""
+    prompt_tokens: int | None = None
+    reported_tokens: int | None = None
+    finish_reason: str | None = None
+    status: int | None = None
+    error: str | None = None
+    _is_whole: bool = False
+    _rest: bytes = b""
+
+    @property
+    def tokens(self) -> int:
+        return self.reported_tokens or len(self.arrivals)
+
+    def read(self, data: bytes) -> None:
+        """Lines are split as bytes, because text would also split at a U+2028 within a chunk."""
+        now = time.perf_counter()
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        for name, _, value in (line.strip().partition(b":") for line in lines):
+            if name == b"error":
+                self.fail(f"The stream ended in an error: {quote_error(value)}")
+            elif name == b"data" and value.strip() == b"[DONE]":
+                self._is_whole = True
+            elif name == b"data" and value:
+                try:
+                    self._take(value, now)
+                except (ValueError, TypeError, AttributeError):
+                    self.fail(f"A chunk is not in OpenAI's form: {quote_error(value)}")
+
+    def fail(self, cause: str) -> None:
+        self.error = self.error or cause
+
+    def end(self) -> None:
+        self.read(b"\n")
+        self.ended_at = time.perf_counter()
+        if not (self._is_whole or self.finish_reason):
+            self.fail("The reply was not a whole stream: it had neither a finish_reason nor [DONE].")
+        elif not self.arrivals:
+            self.fail("The answer had no text.")
+
+    def _take(self, data: bytes, now: float) -> None:
+        chunk = json.loads(data)
+        if chunk.get("error"):
+            self.fail(f"The stream ended in an error: {quote_error(data)}")
+        if usage := chunk.get("usage"):
+            self.prompt_tokens = int(usage.get("prompt_tokens") or 0) or None
+            self.reported_tokens = int(usage.get("completion_tokens") or 0) or None
+        for choice in chunk.get("choices") or ():
+            said = choice.get("delta") or {}
+            self.text += said.get("content") or ""
+            self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            if said.get("content") or said.get("reasoning_content") or said.get("reasoning"):
+                self.arrivals.append(now)
+
+
+def quote_error(body: bytes) -> str:
+    """The message of an error in OpenAI's shape, or else the start of whatever it is."""
+    try:
+        text = str(json.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        text = body.decode(errors="replace")
+    return " ".join(text.split())[:_QUOTED_CHARACTERS]
