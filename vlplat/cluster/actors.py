@@ -16,6 +16,7 @@ if _mask_torch:
     sys.modules["torch"] = None  # type: ignore[assignment]
 try:
     import xoscar as xo
+    import xoscar.backends.communication.socket
     import xoscar.backends.indigen.pool
     import xoscar.serialization
     from xoscar.backends.router import Router
@@ -26,6 +27,16 @@ finally:
 logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 3.0
+_JOINED_BYTES = 2**20  # past this, a copy costs more than the writes that it saves
+
+
+def _write_together(writer: asyncio.StreamWriter, buffers: list[bytes]) -> None:
+    """xoscar writes a message's seven or more parts one by one, and each wakes the peer."""
+    for buffer in [b"".join(buffers)] if sum(map(len, buffers)) <= _JOINED_BYTES else buffers:
+        writer.write(buffer)
+
+
+xoscar.backends.communication.socket.write_buffers = _write_together
 
 
 class PeerGoneError(Exception):
