@@ -17,7 +17,7 @@ class WorkloadName(StrEnum):
 
 def bench(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="The model. Default: the server's only one.")
+        str | None, typer.Argument(metavar="NAME", help="The model. Default: the server's only one.")
     ] = None,
     url: Annotated[
         str | None,
@@ -26,7 +26,12 @@ def bench(
     api_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="Default: VLPLAT_API_KEY, for VLPLAT_ENDPOINT alone.")
     ] = None,
-    workload: Annotated[list[WorkloadName] | None, typer.Option(help="Repeatable. Default: all.")] = None,
+    workload: Annotated[
+        list[WorkloadName] | None,
+        typer.Option(
+            metavar="NAME", help="single, follow-up, crowd, album or text; repeatable. Default: all."
+        ),
+    ] = None,
     clients: Annotated[int, typer.Option(min=1, help="Requests open at once in crowd, album and text.")] = 8,
     requests: Annotated[
         int | None, typer.Option(min=1, help="In each workload. Default: 2 for each client, and at least 6.")
