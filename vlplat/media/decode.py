@@ -1,5 +1,6 @@
 """A decoder process: it opens one file at a time, and answers questions about it."""
 
+import importlib
 import os
 import pickle
 import sys
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from vlplat import system
 from vlplat.media import formats
 from vlplat.media.source import Picture, Source, Survey, UndecodableError
+from vlplat.protocol import limits
 
 
 @contextmanager
@@ -26,7 +28,7 @@ def _as_undecodable() -> Iterator[None]:
 
 
 def open_source(data: bytes, as_video: bool = False) -> Source:
-    """Each codec is imported when it is first needed."""
+    """The codecs for PDFs and video are imported when they are first needed."""
     if as_video:
         from vlplat.media.video import VideoFile as Opener
     elif formats.is_pdf(data):
@@ -37,25 +39,28 @@ def open_source(data: bytes, as_video: bool = False) -> Source:
         return Opener(data)
 
 
-def read(source: Source, at: float | None) -> Survey | Picture:
+def read(source: Source, at: float | None, enough: int = limits.PIXELS) -> Survey | Picture:
     with _as_undecodable():
-        return source.survey if at is None else source.picture(at)
+        return source.survey if at is None else source.picture(at, enough)
 
 
 def _serve() -> None:
     system.follow_parent()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a codec prints must not land among the replies
+    importlib.import_module("vlplat.media.images")
+    replies.write(b".")  # from here on, time is counted against a file
+    replies.flush()
     source: Source | None = None
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        data, as_video, at = pickle.load(sys.stdin.buffer)
+        data, as_video, at, enough = pickle.load(sys.stdin.buffer)
         result: Survey | Picture | UndecodableError
         try:
             if data is not None:
                 source = None
                 source = open_source(data, as_video)
             assert source is not None
-            result = read(source, at)
+            result = read(source, at, enough)
         except UndecodableError as error:
             result = error.with_traceback(None)
         pickle.dump(result, replies)

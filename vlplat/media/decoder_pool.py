@@ -13,7 +13,9 @@ from typing import Any, Generic, TypeVar
 from cachetools import LRUCache
 
 from vlplat import system
+from vlplat.media import formats
 from vlplat.media.source import UndecodableError
+from vlplat.protocol import limits
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.media import MediaFile, VideoPart
 
@@ -22,6 +24,7 @@ Question = tuple[MediaFile, float | None]  # a page's index or a frame's second;
 
 QUICK_SECONDS = 1.5
 _POLL_SECONDS = 0.1
+_SMALL_BYTES = 2**19
 
 
 class _Decoder:
@@ -32,13 +35,15 @@ class _Decoder:
         command = system.python_module("vlplat.media.decode")
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._thread = ThreadPoolExecutor(1, "decoder")
+        assert self._process.stdout
+        self.started = self._thread.submit(self._process.stdout.read, 1)
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, questions: Sequence[Question]) -> Future[list[Any]]:
-        return self._thread.submit(lambda: [self._exchange(*question) for question in questions])
+    def ask(self, questions: Sequence[Question], enough: int) -> Future[list[Any]]:
+        return self._thread.submit(lambda: [self._exchange(*question, enough) for question in questions])
 
     def end(self) -> None:
         self._process.kill()
@@ -46,11 +51,11 @@ class _Decoder:
         with suppress(OSError):  # what was left unsent
             self._process.communicate()
 
-    def _exchange(self, file: MediaFile, at: float | None) -> Any:
+    def _exchange(self, file: MediaFile, at: float | None, enough: int) -> Any:
         assert self._process.stdin and self._process.stdout
         key, held, self.holds = _key(file), self.holds, None
         try:
-            pickle.dump((None if key == held else file.data, key[1], at), self._process.stdin)
+            pickle.dump((None if key == held else file.data, key[1], at, enough), self._process.stdin)
             self._process.stdin.flush()
             reply = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
@@ -67,6 +72,7 @@ class _Decoder:
 class _Task(Generic[Result]):
     questions: Sequence[Question]
     then: Callable[[list[Any]], Result]
+    enough: int
     outcome: Future[Result] = field(default_factory=Future)
     running: tuple[_Decoder, Future[list[Any]]] | None = None
 
@@ -76,7 +82,7 @@ class _Task(Generic[Result]):
 
 
 class DecoderPool:
-    """Thread-safe. Work that is not done quickly moves to a second lane, so it holds up only its like."""
+    """Thread-safe. Small files, large ones and slow work have a lane each, and hold up only their like."""
 
     def __init__(
         self,
@@ -87,7 +93,8 @@ class DecoderPool:
     ) -> None:
         """`on_wait` is called while a decoder works, which the deadline bounds."""
         self._size, self._deadline, self._on_wait = size, deadline, on_wait
-        self._quick = ThreadPoolExecutor(size, "image", start_thread)
+        self._small = ThreadPoolExecutor(size, "image", start_thread)
+        self._large = ThreadPoolExecutor(size, "large-image", start_thread)
         self._slow = ThreadPoolExecutor(size, "slow-image", start_thread)
         self._lock = threading.Lock()
         self._idle: list[_Decoder] = []
@@ -95,19 +102,23 @@ class DecoderPool:
         self._slow_files: LRUCache[str, None] = LRUCache(1024)
         self._closed = False
 
-    def submit(self, questions: Sequence[Question], then: Callable[[list[Any]], Result]) -> Future[Result]:
+    def submit(
+        self, questions: Sequence[Question], then: Callable[[list[Any]], Result], enough: int = limits.PIXELS
+    ) -> Future[Result]:
         """`then` is given the answers in the same lane, which bounds how many pictures are in memory.
 
+        A picture may come shrunk, to no fewer pixels than are `enough`.
         Cancelling the future ends the work.
         """
-        task = _Task(questions, then)
-        self._quick.submit(self._try_quickly, task)
+        task = _Task(questions, then, enough)
+        lane = self._small if len(task.file.data) < _SMALL_BYTES else self._large
+        lane.submit(self._try_quickly, task)
         return task.outcome
 
     def close(self) -> None:
         self._closed = True
-        self._quick.shutdown()
-        self._slow.shutdown()
+        for lane in (self._small, self._large, self._slow):
+            lane.shutdown()
         while self._idle:
             self._idle.pop().end()
 
@@ -135,12 +146,13 @@ class DecoderPool:
 
     def _run(self, task: _Task[Any], seconds: float) -> bool:
         """False where the decoder is still at it after so long."""
-        deadline = time.monotonic() + seconds
+        deadline, latest = time.monotonic() + seconds, time.monotonic() + self._deadline
         with suppress(InvalidStateError):  # cancelled meanwhile
             try:
                 while not (task.outcome.cancelled() or self._closed):
                     if task.running is None:
-                        task.running = (decoder := self._take(task.file)), decoder.ask(task.questions)
+                        decoder = self._take(task.file)
+                        task.running = decoder, decoder.ask(task.questions, task.enough)
                     decoder, answers = task.running
                     if wait([answers], _POLL_SECONDS).done:
                         task.running = None
@@ -148,6 +160,8 @@ class DecoderPool:
                         task.outcome.set_result(task.then(answers.result()))
                         return True
                     self._on_wait()
+                    if not decoder.started.done():  # a busy machine's slow start is not the file's doing
+                        deadline = min(time.monotonic() + seconds, latest)
                     if time.monotonic() > deadline:
                         return False
                 self._stop(task)
@@ -187,5 +201,5 @@ def _key(file: MediaFile) -> tuple[str, bool]:
 
 
 def _refusal(file: MediaFile, problem: str) -> VlplatError:
-    noun = "video" if isinstance(file, VideoPart) else "image"
+    noun = "video" if isinstance(file, VideoPart) else "PDF" if formats.is_pdf(file.data) else "image"
     return VlplatError(f"The {noun} at {file.param} {problem}", 400, "invalid_image", file.param)
