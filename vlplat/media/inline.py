@@ -39,9 +39,9 @@ def _decode(text: str) -> bytes | None:
     try:
         for start in range(0, len(text), _SLICE):
             # Padding within the text ends a chunk that was encoded by itself.
-            *chunks, rest = re.split("=+", rest + text[start : start + _SLICE].translate(_STANDARD))
+            *chunks, rest = (rest + text[start : start + _SLICE].translate(_STANDARD)).split("=")
             whole = len(rest) // 4 * 4
-            pieces += map(_strictly, [*chunks, rest[:whole]])
+            pieces += map(_strictly, filter(None, [*chunks, rest[:whole]]))
             rest = rest[whole:]
         return b"".join([*pieces, _strictly(rest)])
     except ValueError:

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from vlplat.backends.native.cpu.check import check_layer, check_matrices
+from vlplat.backends.native.cpu.check import check_full_attention, check_layer, check_matrices
 from vlplat.backends.native.cpu.library import Library, best_library
 from vlplat.backends.native.cpu.matrix import Format, PackedMatrix
 from vlplat.models.decoder_spec import DecoderSpec
@@ -66,6 +66,13 @@ def test_layer_with_paged_attention_equals_the_torch_layer(library):
             (rng.randint(1, 70), rng.choice([1, rng.randint(1, 40)])) for _ in range(rng.randint(1, 4))
         ]
         check_layer(library, generator, spec, lengths)
+
+
+def test_encoders_attention_equals_torchs(library):
+    for rng, generator in seeded(20):
+        keys = rng.choice([1, 128, rng.randint(2, 600)])
+        shape = rng.randint(1, 2), keys, rng.randint(1, 3), rng.choice([4, 20, 64, 72, 128])
+        check_full_attention(library, generator, shape, rng.choice([keys, rng.randint(1, 200)]))
 
 
 def test_row_gives_the_same_bits_in_any_batch_and_a_nan_stays_in_its_row(library):

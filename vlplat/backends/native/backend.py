@@ -93,10 +93,10 @@ class NativeBackend(Backend):
 
     @torch.inference_mode()
     def _serve(self) -> None:
-        hardware.use_all_cores()
         while True:
             while not self._engine.busy or not self._inbox.empty():
                 if (command := self._inbox.get()) is None:
                     return
                 command()
+            hardware.use_all_cores()
             self._engine.step()

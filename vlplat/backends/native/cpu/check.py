@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from vlplat.backends.native.attention import PagedAttention, attention_order
+from vlplat.backends.native.cpu.full_attention import attend
 from vlplat.backends.native.cpu.layer import CompiledLayer, CompiledStep
 from vlplat.backends.native.cpu.library import Library
 from vlplat.backends.native.cpu.matrix import PackedMatrix
@@ -30,6 +31,7 @@ def check_library(library: Library) -> None:
     generator = torch.Generator().manual_seed(0)
     for rows, gelu in ((1, "tanh"), (19, "none")):
         check_matrices(library, generator, (rows, 150, 83), gelu)
+    check_full_attention(library, generator, (2, 150, 2, 20), 31)
     spec = DecoderSpec(1, 40, 56, 0, 6, 2, 20, 1e-6, 0, 0, torch.zeros(0), [], qk_norm=True)
     check_layer(library, generator, spec, [(35, 1), (3, 18)])
 
@@ -55,6 +57,19 @@ def check_matrices(
         expected = functional.gelu(expected, approximate=gelu) if gelu else expected
         y = PackedMatrix(library, held, bias, gelu)(x)
         torch.testing.assert_close(y, expected, atol=0.06 if held is integers else 2e-5, rtol=0)
+
+
+def check_full_attention(
+    library: Library, generator: torch.Generator, shape: tuple[int, int, int, int], queries: int
+) -> None:
+    """`shape` is the images, the keys, the heads and their size."""
+    images, _, heads, size = shape
+    query, key, value = (
+        torch.randn(own, generator=generator).transpose(1, 2)
+        for own in ((images, queries, heads, size), shape, shape)
+    )
+    expected = functional.scaled_dot_product_attention(query, key, value, scale=0.4).transpose(1, 2)
+    torch.testing.assert_close(attend(library, query, key, value, 0.4), expected, atol=3e-5, rtol=0)
 
 
 def check_layer(

@@ -1,5 +1,6 @@
 // What Python calls. library.py mirrors the structures, and checks what it passes.
 #include "attention.h"
+#include "full_attention.h"
 #include "matmul.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
@@ -58,6 +59,10 @@ EXPORTED Index usable_variants() {
 EXPORTED void linear(const Matrix* matrix, const float* x, Index rows, Index width, Index finish, float* y,
                      Index threads) {
     with_team(threads, [&](Team& team) { multiply(team, {x, rows, width}, *matrix, Finish(finish), y, matrix->outputs); });
+}
+
+EXPORTED void attend_fully(const FullAttention* attention, Index threads) {
+    with_team(threads, [&](Team& team) { attention->run(team); });
 }
 
 // `work` has room, for each row, for the larger of the MLP's activations and the attention's inputs and output.

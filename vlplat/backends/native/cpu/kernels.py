@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 
 from vlplat.backends.native.cpu import check, library
+from vlplat.backends.native.cpu.full_attention import attend_with
 from vlplat.backends.native.cpu.layer import CompiledLayer, CompiledStep
 from vlplat.backends.native.cpu.matrix import PackedMatrix
 from vlplat.backends.native.kernels import Function, Kernels
 from vlplat.backends.native.layer import LayerFunction
 from vlplat.backends.native.scheduler import Chunk
 from vlplat.models.decoder_spec import DecoderSpec
+from vlplat.models.pretrained import blocks_of
 from vlplat.models.sites import Site
 from vlplat.models.weights.layers import LayerWeights
 from vlplat.models.weights.projection import Weight
@@ -46,6 +48,15 @@ class CpuKernels(Kernels):
         if not isinstance(weight, torch.Tensor):
             self.used.add(type(weight).__name__.removesuffix("Matrix").lower())
         return PackedMatrix(self._code, weight, bias)
+
+    def tune_encoder(self, encoder: torch.nn.Module) -> None:
+        super().tune_encoder(encoder)
+        attend_with(self._code, encoder)
+        # Patches often leave a convolution transposed, and every sum with them would then be too.
+        for block in blocks_of(encoder):
+            block.register_forward_pre_hook(
+                lambda _, given: tuple(x.contiguous() if torch.is_tensor(x) else x for x in given)
+            )
 
     def _swaps_encoder_layers(self) -> bool:
         return True

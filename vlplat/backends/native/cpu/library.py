@@ -39,15 +39,29 @@ class StepFields(Structure):
     _fields_ = (*_fields(c_void_p, "places blocks"), ("rows", c_int64))
 
 
+class StridedFields(Structure):
+    _fields_ = (("values", c_void_p), *_fields(c_int64, "image head token"))
+
+
+class FullAttentionFields(Structure):
+    _fields_ = (
+        *_fields(StridedFields, "queries keys values output"),
+        *_fields(c_int64, "images heads query_count key_count size"),
+        ("scale", c_double),
+        ("packed", c_void_p),
+    )
+
+
 class Library:
     def __init__(self, variant: str) -> None:
         self.variant, code = variant, ctypes.CDLL(str(build.library_path(variant)))
         self.panel: int = code.panel_width()
         self.usable_variants = list(build.VARIANTS)[: code.usable_variants()]
-        self.linear, self.run_layer = code.linear, code.run_layer
+        self.linear, self.run_layer, self.attend_fully = code.linear, code.run_layer, code.attend_fully
+        self.attend_fully.argtypes = c_void_p, c_int64
         self.linear.argtypes = c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p, c_int64
         self.run_layer.argtypes = *[c_void_p] * 4, c_int64, c_void_p, c_void_p, c_int64
-        self.linear.restype = self.run_layer.restype = None
+        self.linear.restype = self.run_layer.restype = self.attend_fully.restype = None
 
 
 def is_built() -> bool:

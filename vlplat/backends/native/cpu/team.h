@@ -39,6 +39,15 @@ class Team {
     std::vector<Cursor> cursors_;
 };
 
+// On x86, a result under 1e-38 costs a hundred cycles, and softmax and GELU give many.
+struct TinyResultsAreZero {
+#if defined(__x86_64__)
+    unsigned before = __builtin_ia32_stmxcsr();
+    TinyResultsAreZero() { __builtin_ia32_ldmxcsr(before | 0x8000); }
+    ~TinyResultsAreZero() { __builtin_ia32_ldmxcsr(before); }
+#endif
+};
+
 template <class Body>
 void with_team(int threads, Body body) {
     Team* team;
@@ -46,6 +55,7 @@ void with_team(int threads, Body body) {
     {
 #pragma omp single
         team = new Team(omp_get_num_threads());  // which can be fewer than were asked for
+        [[maybe_unused]] TinyResultsAreZero meanwhile;
         body(*team);
     }
     delete team;

@@ -1,0 +1,70 @@
+"""The compiled attention of a vision encoder, and the way into transformers' towers."""
+
+from ctypes import byref
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from vlplat.backends.native.cpu.library import FullAttentionFields, Library, StridedFields
+
+_CHUNK = 128  # as in formats.h
+
+
+def attend(
+    library: Library, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """From [images, heads, tokens, size], for tensors that `_suits`, to [images, tokens, heads, size]."""
+    (images, heads, count, size), key_count = queries.shape, keys.shape[2]
+    output = queries.new_empty(images, count, heads, size)
+    packed = queries.new_empty(
+        images * heads, key_count + -key_count % _CHUNK, 2 * size + -size % library.panel
+    )
+    tensors = (
+        StridedFields(t.data_ptr(), *t.stride()[:3]) for t in (queries, keys, values, output.transpose(1, 2))
+    )
+    fields = FullAttentionFields(*tensors, images, heads, count, key_count, size, scale, packed.data_ptr())
+    library.attend_fully(byref(fields), torch.get_num_threads())
+    return output
+
+
+def attend_with(library: Library, encoder: torch.nn.Module) -> None:
+    name = f"vlplat_{library.variant.replace('-', '_')}"
+    AttentionInterface.register(name, partial(_attention, library))
+    AttentionMaskInterface.register(name, sdpa_mask)  # or transformers would drop the masks
+    for module in encoder.modules():
+        config = getattr(module, "config", None)
+        is_attention = hasattr(module, "is_causal") and isinstance(config, PreTrainedConfig)
+        if is_attention and config is not None and config._attn_implementation == "sdpa":
+            config._attn_implementation = name
+
+
+def _attention(
+    library: Library,
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    **options: Any,
+) -> Any:
+    is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
+    if (
+        attention_mask is not None
+        or is_causal
+        or options.get("position_bias") is not None
+        or not _suits(query, key, value)
+    ):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    return attend(library, query, key, value, options.get("scaling") or query.shape[-1] ** -0.5), None
+
+
+def _suits(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    plain = all(
+        t.is_cpu and t.dtype == torch.float32 and t.stride(-1) == 1 and t.numel() for t in (query, key, value)
+    )
+    alike = key.shape == value.shape and query.shape[:2] + query.shape[3:] == key.shape[:2] + key.shape[3:]
+    return plain and alike and query.shape[3] % 4 == 0 and query.shape[3] <= _CHUNK
