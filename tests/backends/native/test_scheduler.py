@@ -106,3 +106,16 @@ def test_every_sequence_reads_its_own_tokens_and_all_blocks_return(seed):
     assert not goals
     assert scheduler.pool.used == 0
     assert scheduler.preemptions > 0
+
+
+def test_prompt_that_waits_for_room_is_not_walked_at_every_step(monkeypatch):
+    scheduler, walks = scheduler_of(blocks=12), []
+    scheduler.add(running := Sequence("running", [1] * 8))
+    run_step(scheduler)
+    scheduler.add(Sequence("waiting", [2] * 40))
+    walk = scheduler.pool.cached_prefix
+    monkeypatch.setattr(scheduler.pool, "cached_prefix", lambda s: walks.append(s) or walk(s))
+    assert [sizes(run_step(scheduler)) for _ in range(9)] == [{"running": 1}] * 9
+    assert len(walks) == 1
+    scheduler.remove(running)
+    assert sizes(run_step(scheduler)) == {"waiting": 16}

@@ -90,7 +90,7 @@ class BlockPool:
         while len(hashes) <= index:
             start = len(hashes) * self.block_size
             end = start + self.block_size
-            images = [image for image in sequence.images if image.start < end and start < image.end]
+            images = [sequence.images[index] for index in sequence.images_within(start, end)]
             stretch = sequence.base_stretch(start), sequence.base_stretch(end - 1)  # it changes the keys
             content = repr((hashes[-1:], sequence.tokens[start:end], images, stretch))
             hashes.append(hashlib.sha256(content.encode()).digest())

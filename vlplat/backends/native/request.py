@@ -45,11 +45,11 @@ class Request:
     def image_features(self, start: int, end: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """For each image among these tokens: which of them are its placeholders, and their features."""
         found = []
-        for span, placeholders in zip(self.sequence.images, self._placeholders, strict=True):
-            if span.start < end and start < span.end:
-                first, last = placeholders.searchsorted([start, end])
-                rows = torch.from_numpy(placeholders[first:last] - start)
-                found.append((rows, self.features[span.key][first:last]))
+        for index in self.sequence.images_within(start, end):
+            placeholders = self._placeholders[index]
+            first, last = placeholders.searchsorted([start, end])
+            rows = torch.from_numpy(placeholders[first:last] - start)
+            found.append((rows, self.features[self.sequence.images[index].key][first:last]))
         return found
 
     def _prompt_positions(self) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:

@@ -44,6 +44,8 @@ class Scheduler:
         self._token_budget, self._max_running = token_budget, min(max_running, token_budget)
         self._has_features = has_features
         self._favours_fewest = False
+        # Looking for room walks a whole prompt, and is in vain until blocks are freed or a prompt fills some.
+        self._lacks_room: Sequence | None = None
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -51,6 +53,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self.pool.release(sequence)
+        self._lacks_room = None
 
     def encoding_began(self) -> None:
         """The oldest takes turns with the one of fewest images, so a document holds up no photograph."""
@@ -65,6 +68,8 @@ class Scheduler:
             budget -= self._add_chunk(step, sequence, budget)
         if not step.preempted:
             self._admit(step, budget)
+        if step.preempted or any(chunk.end - chunk.start > 1 for chunk in step.chunks):
+            self._lacks_room = None
         return step
 
     def _make_room(self, step: Step) -> None:
@@ -79,11 +84,12 @@ class Scheduler:
 
     def _admit(self, step: Step, budget: int) -> None:
         for sequence in list(self.waiting):
-            if budget == 0 or len(self.running) == self._max_running:
+            if budget == 0 or len(self.running) == self._max_running or sequence is self._lacks_room:
                 return
             prefix = self.pool.cached_prefix(sequence)
             # A block is spared for each running sequence, or the newcomer would be preempted at once.
             if not self.pool.has_room(sequence, prefix, spare=len(self.running)):
+                self._lacks_room = sequence
                 return
             cached = len(prefix) * self.pool.block_size
             needed = (image for image in sequence.images if image.end > cached)
