@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from vlplat.backends.grammar import Constraint
-from vlplat.backends.sampler import Sampler
+from vlplat.backends.sampler import Choice, Draw, Sampler, choose_on_host
 from vlplat.backends.splitter import Splitter
 from vlplat.backends.text_stream import TextStream
 from vlplat.models.prompter import Prompt
@@ -62,22 +61,29 @@ class Answer:
             )
 
     def step(self, logits: torch.Tensor) -> tuple[int, list[Event]]:
-        """Choose the next token from one row of float32 logits on the CPU."""
-        scores = logits.numpy()
-        if not np.isfinite(scores.max()):
+        """Choose the next token from one row of logits, and take it."""
+        [choice] = choose_on_host([self.draw(len(logits))], logits[None])
+        return self.take(choice)
+
+    def draw(self, vocabulary: int) -> Draw:
+        """With `take`, for a backend that chooses many answers' tokens together."""
+        allowed = self._constraint.allowed(vocabulary) if self._constraint else None
+        return Draw(self._sampler, allowed, self._top_logprobs)
+
+    def take(self, choice: Choice | None) -> tuple[int, list[Event]]:
+        if choice is None:
             raise VlplatError(
                 "The model's output overflowed to NaN or infinity. "
                 "Launch it with --dtype bfloat16 or --dtype float32.",
                 500,
                 "non_finite_logits",
             )
-        token_id = self._sampler.choose(
-            scores, self._constraint.allowed(len(scores)) if self._constraint else None
-        )
+        token_id = choice.token
+        self._sampler.record(token_id)
         if token_id in self._vocabulary.stop_ids and not self._ignore_eos:
             self._count += 1
             return token_id, self.finish("stop")
-        delta = self._add(self._describe(token_id, logits))
+        delta = self._add(self._describe(choice))
         events: list[Event] = []
         if delta:
             events, self._unreported = [replace(delta, generated=tuple(self._unreported))], []
@@ -107,12 +113,11 @@ class Answer:
         reasoning, calls = self._splitter.take_others()
         return replace(delta, reasoning=reasoning, calls=calls) if reasoning or calls else delta
 
-    def _describe(self, token_id: int, logits: torch.Tensor) -> Token:
-        if self._top_logprobs is None:
-            return Token(token_id)
-        logprobs = logits.log_softmax(-1).clamp_(min=_LEAST_LOGPROB)
+    def _describe(self, choice: Choice) -> Token:
+        if choice.logprob is None:
+            return Token(choice.token)
 
-        def token(id_: int, alternatives: tuple[Token, ...] = ()) -> Token:
-            return Token(id_, self._vocabulary.token_bytes(id_), float(logprobs[id_]), alternatives)
+        def token(id_: int, logprob: float, alternatives: tuple[Token, ...] = ()) -> Token:
+            return Token(id_, self._vocabulary.token_bytes(id_), max(logprob, _LEAST_LOGPROB), alternatives)
 
-        return token(token_id, tuple(map(token, logprobs.topk(self._top_logprobs).indices.tolist())))
+        return token(choice.token, choice.logprob, tuple(token(*other) for other in choice.alternatives))

@@ -1,14 +1,15 @@
-"""Choosing one request's next token."""
+"""Choosing a request's next token on the host. A card's way of choosing is held to this one."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from vlplat.backends import noise
+from vlplat.backends.tally import Tally
 from vlplat.protocol.chat import Sampling
 
 _GREEDY_BELOW = 1e-5  # Qwen2.5-VL spells "greedy" as a temperature of 1e-6
@@ -28,65 +29,115 @@ class Sampler:
     """Gumbel-max, with noise that depends on the seed and the position alone: never on the batch."""
 
     def __init__(self, sampling: Sampling, prompt_ids: Iterable[int]) -> None:
-        self._sampling = sampling
-        self._penalises_repeats = sampling.repetition_penalty not in (None, 1)
-        self._seen = set(prompt_ids) if self._penalises_repeats else set()
-        self._generated: Counter[int] = Counter()
-        self._position = 0
-        self._biased_ids = np.fromiter(sampling.logit_bias, np.int64)
-        self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
+        self.temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        self.top_k = max(sampling.top_k or 0, 0)
+        self.top_p = 1.0 if sampling.top_p is None else sampling.top_p
+        self.least_score = math.log(sampling.min_p) if sampling.min_p else -math.inf  # where the best is 0
+        self.is_greedy = self.temperature < _GREEDY_BELOW or self.top_k == 1
+        self.repetition = sampling.repetition_penalty or 1.0
+        self.presence, self.frequency = sampling.presence_penalty or 0.0, sampling.frequency_penalty or 0.0
+        self.tally: Tally | None = None
+        if self.repetition != 1 or self.presence or self.frequency:
+            self.tally = Tally(prompt_ids if self.repetition != 1 else ())
+        self.biased_ids = np.fromiter(sampling.logit_bias, np.int64)
+        self.biases = np.fromiter(sampling.logit_bias.values(), np.float32)
+        self._seed, self._position = sampling.seed, 0
+
+    def noise_keys(self) -> np.ndarray[Any, Any]:
+        return noise.keys_of(self._seed, self._position)
 
     def choose(self, logits: np.ndarray[Any, Any], allowed: np.ndarray[Any, Any] | None = None) -> int:
-        scores = self._penalised(logits)
-        if self._sampling.logit_bias:
-            scores[self._biased_ids] += self._biases
-        if allowed is not None:
-            scores[~allowed] = -np.inf
-        temperature = 1.0 if self._sampling.temperature is None else self._sampling.temperature
-        if temperature < _GREEDY_BELOW:
-            token = int(scores.argmax())
+        """Changes nothing, so that a step that fails can be run again."""
+        scores = self._adjusted(logits, allowed)
+        if self.is_greedy:
+            return int(scores.argmax())
+        scores = scores - scores.max()
+        scores /= self.temperature
+        if (floor := self._floor(scores)) == -math.inf:
+            ids = np.arange(len(scores))
         else:
-            scores = (scores - scores.max()) / temperature
-            candidates = self._candidates(torch.from_numpy(scores))
-            generator = np.random.default_rng([self._sampling.seed % 2**64, self._position])
-            uniform = generator.random(len(scores))[candidates].clip(1e-300)
-            best = int((scores[candidates] - np.log(-np.log(uniform))).argmax())
-            token = int(candidates[best])
-        self.record(token)
-        return token
+            ids = np.flatnonzero(scores >= floor)
+            scores = scores[ids]
+        scores += noise.gumbel(ids.astype(np.int32), self.noise_keys()).numpy()
+        return int(ids[scores.argmax()])
 
     def record(self, token: int) -> None:
         self._position += 1
-        self._generated[token] += 1
-        if self._penalises_repeats:
-            self._seen.add(token)
+        if self.tally:
+            self.tally.add(token)
 
-    def _penalised(self, logits: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        scores, options = logits.copy(), self._sampling
-        if self._penalises_repeats:
-            ids = np.fromiter(self._seen, np.int64)
-            ids = ids[ids < len(scores)]  # some models' placeholders lie past their output vocabulary
-            penalty = options.repetition_penalty
-            scores[ids] = np.where(scores[ids] < 0, scores[ids] * penalty, scores[ids] / penalty)
-        if options.presence_penalty or options.frequency_penalty:
-            counts = np.fromiter(self._generated.values(), np.float32)
-            cost = (options.presence_penalty or 0) + (options.frequency_penalty or 0) * counts
-            scores[np.fromiter(self._generated, np.int64)] -= cost
+    def _adjusted(
+        self, logits: np.ndarray[Any, Any], allowed: np.ndarray[Any, Any] | None
+    ) -> np.ndarray[Any, Any]:
+        if not self.tally and not len(self.biases) and allowed is None:
+            return logits
+        scores = logits.copy()
+        if self.tally:
+            table = self.tally.whole(len(scores))
+            ids, counts = table[0], table[1]
+            seen = scores[ids]
+            if self.repetition != 1:
+                harsher = np.minimum if self.repetition > 1 else np.maximum
+                seen = harsher(seen * self.repetition, seen / self.repetition)
+            if self.presence or self.frequency:
+                counts = counts.astype(np.float32)
+                present = np.sign(counts) if self.repetition != 1 else 1  # only then is the prompt tallied
+                seen -= self.presence * present + self.frequency * counts
+            scores[ids] = seen
+        if len(self.biases):
+            scores[self.biased_ids] += self.biases
+        if allowed is not None:
+            scores[~allowed] = -np.inf
         return scores
 
-    def _candidates(self, scores: torch.Tensor) -> np.ndarray[Any, Any]:
-        """The ids that top_k, then top_p, then min_p leave. The best score is 0."""
-        top_k, top_p, min_p = self._sampling.top_k, self._sampling.top_p, self._sampling.min_p
-        ids = torch.arange(len(scores))
-        if top_k is not None and 0 < top_k < len(scores):
-            scores, ids = scores.topk(top_k)
-        if top_p is not None and top_p < 1:
-            # Sorting a whole vocabulary takes longer than a decoding step, and is seldom needed.
-            chances, order = (whole := scores.softmax(-1)).topk(min(_SHORTLIST, len(scores)))
-            if chances.sum() < top_p:
-                chances, order = whole.sort(descending=True)
-            order = order[: 1 + int((chances.cumsum(-1) < top_p).sum())]
-            scores, ids = scores[order], ids[order]
-        if min_p:
-            ids = ids[scores >= math.log(min_p)]
-        return ids.numpy()
+    def _floor(self, scores: np.ndarray[Any, Any]) -> float:
+        """The least score that top_k, then top_p, then min_p leave. Tokens that tie stay or go together."""
+        floor = self.least_score
+        if 0 < self.top_k < len(scores):
+            kth = np.partition(scores, -self.top_k)[-self.top_k]
+            scores, floor = scores[scores >= kth], max(floor, float(kth))
+        if self.top_p < 1:
+            # Sorting a whole vocabulary takes long, and is seldom needed.
+            wanted = self.top_p * np.exp(scores).sum()
+            best = np.partition(scores, -_SHORTLIST)[-_SHORTLIST:] if len(scores) > _SHORTLIST else scores
+            best = np.sort(best if np.exp(best).sum() >= wanted else scores)[::-1]
+            last = int((np.exp(best).cumsum(dtype=np.float64) < wanted).sum())
+            floor = max(floor, float(best[min(last, len(best) - 1)]))
+        return floor
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What an answer asks of its row of logits."""
+
+    sampler: Sampler
+    allowed: np.ndarray[Any, Any] | None = None
+    top_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    token: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, with their logprobs
+
+
+# From a row of logits for each draw. A row that overflowed to NaN or infinity gives None.
+Chooser = Callable[[Sequence[Draw], torch.Tensor], list[Choice | None]]
+
+
+def choose_on_host(draws: Sequence[Draw], logits: torch.Tensor) -> list[Choice | None]:
+    """Row by row: a row fits in a core's cache, where a batch does not."""
+    rows = logits.to("cpu", torch.float32).numpy()
+    return [_choice(draw, row) for draw, row in zip(draws, rows, strict=True)]
+
+
+def _choice(draw: Draw, logits: np.ndarray[Any, Any]) -> Choice | None:
+    if not math.isfinite(logits[logits.argmax()]):  # it finds NaN too, and sooner than `max`
+        return None
+    token = draw.sampler.choose(logits, draw.allowed)
+    if draw.top_logprobs is None:
+        return Choice(token)
+    logprobs = torch.from_numpy(logits).log_softmax(-1)
+    values, ids = logprobs.topk(draw.top_logprobs)
+    return Choice(token, float(logprobs[token]), tuple(zip(ids.tolist(), values.tolist(), strict=True)))
