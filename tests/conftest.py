@@ -1,11 +1,16 @@
 import functools
 import os
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+# Triton reads this when it is imported. Where there is a card, its kernels are tested there instead.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 def pytest_runtest_setup(item):

@@ -17,6 +17,7 @@ from tests.support.tiny import NATIVE, TRANSFORMERS_ONLY
 from vlplat.backends import audit, dispatch
 from vlplat.backends.base import Setup
 from vlplat.backends.native.backend import NativeBackend
+from vlplat.backends.native.cuda.kernels import CudaKernels
 from vlplat.backends.native.request import Request
 from vlplat.backends.native.scheduler import Chunk
 from vlplat.models import pretrained, transformers_blueprint
@@ -60,6 +61,7 @@ def split_engine(folder, monkeypatch):
     monkeypatch.setattr(
         "vlplat.backends.native.decoder.ThreadPoolExecutor", Inline
     )  # the mode is a thread's own
+    monkeypatch.setattr(CudaKernels, "_checked", lambda *_: None)  # a check needs data, which fakes lack
     for owner, name in (
         (WeightFiles, "read"),
         (transformers_blueprint, "load_model"),
@@ -79,7 +81,7 @@ def split_engine(folder, monkeypatch):
         runner.run([Chunk(sequence, 0, 9)], {job.id: running})
         runner.run([Chunk(sequence, 9, length)], {job.id: running})
         sequence.tokens.append(7)
-        return runner.run([Chunk(sequence, length, length + 1)], {job.id: running})[job.id]
+        return runner.run([Chunk(sequence, length, length + 1)], {job.id: running})[1]
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         setup = Setup(
@@ -98,7 +100,7 @@ def test_native_runs_from_features_to_logits_over_three_devices(tiny, tmp_path, 
     folder = quantize(tiny("qwen3_vl"), tmp_path, kind, act_order=kind == "gptq")[0] if packed else tiny(kind)
     with split_engine(folder, monkeypatch) as (run, footprint):
         logits = run()
-    assert (logits.shape, logits.device.type) == ((footprint.vocabulary,), "cpu")
+    assert (logits.shape, str(logits.device)) == ((1, footprint.vocabulary), "cuda:1")
 
 
 def test_removing_any_transfer_is_noticed(tiny, monkeypatch):

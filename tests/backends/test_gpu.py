@@ -1,5 +1,7 @@
 """What only a real card can show. Run them alone with `pytest -m gpu`."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -7,8 +9,9 @@ from tests.support.local import LocalModel, Oracle, assert_same, request, says
 from tests.support.photos import photo
 from tests.support.quantize import quantize
 from tests.support.tiny import NATIVE
+from vlplat.backends.native.cuda import attention
 from vlplat.cluster.devices import survey_devices
-from vlplat.protocol.chat import Finished
+from vlplat.protocol.chat import Finished, Sampling
 
 pytestmark = pytest.mark.gpu
 
@@ -31,6 +34,7 @@ def test_nvml_and_torch_see_the_same_cards():
 @pytest.mark.parametrize("kind", NATIVE)
 def test_one_card_gives_the_cpus_answer(tiny, kind):
     with LocalModel(tiny(kind), devices="cuda:0", **SMALL) as model:
+        assert model.backend.notices == []
         assert_same(model.ask(*CHAT), Oracle(tiny(kind)).generate(CHAT))
 
 
@@ -61,3 +65,57 @@ def test_peak_on_a_card_stays_under_the_plan(smolvlm):
         )
     assert all(isinstance(result.end, Finished) for result in results)
     assert torch.cuda.max_memory_reserved() < model.plan.devices[0].used_bytes
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("heads", [(28, 4, 128), (9, 3, 64), (32, 32, 128), (10, 2, 80), (8, 1, 256)])
+def test_triton_attention_holds_for_long_contexts_and_full_steps(heads, dtype):
+    for spans in ([(9000, 9001)], [(0, 700), (3000, 3300), *((n, n + 1) for n in range(0, 900, 9))]):
+        attention.check(attention.Heads(*heads), 16, torch.device("cuda:0"), dtype, spans)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("device", ["cuda:0", pytest.param("cuda:1", marks=pytest.mark.gpu(2))])
+def test_every_fast_path_passes_its_check_in_sixteen_bits(tiny, device, dtype):
+    expected = Oracle(tiny("qwen3_vl")).generate(CHAT)
+    with LocalModel(tiny("qwen3_vl"), devices=device, dtype=dtype, kv_cache="64MiB") as model:
+        assert model.backend.notices == []
+        assert model.backend.kernels.startswith("CUDA graphs, CUDA sampling, Triton attention")
+        result = model.ask(*CHAT, top_logprobs=5)
+    first = {token.id: token.logprob for token in result.tokens[0].alternatives}
+    assert first[expected.ids[0]] == pytest.approx(expected.logprobs[0], abs=0.3)
+
+
+def crowd():
+    """It thins out through several buckets."""
+    options = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1, "logit_bias": {5: 2.0}}
+    return [
+        request(says("word " * n), sampling=Sampling(n, **options), max_tokens=4 + n) for n in range(1, 28)
+    ]
+
+
+def test_crowd_on_a_card_draws_the_cpus_tokens(tiny):
+    with (
+        LocalModel(tiny("qwen3_vl")) as host,
+        LocalModel(tiny("qwen3_vl"), devices="cuda:0", **SMALL) as card,
+    ):
+        for result, expected in zip(card.together(*crowd()), host.together(*crowd()), strict=True):
+            assert_same(result, expected)
+
+
+@torch.inference_mode()
+def test_step_waits_for_the_card_once(tiny):
+    with LocalModel(tiny("qwen3_vl"), devices="cuda:0", kv_cache="64MiB") as model:
+        model.backend.close()  # its thread; the test takes its place
+        engine = model.backend._engine
+        for chat in crowd():
+            engine.add(model.prepare(chat))
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            while engine.busy:
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("always")
+                    engine.step()
+                assert sum("synchronizing CUDA operation" in str(each.message) for each in caught) == 1
+        finally:
+            torch.cuda.set_sync_debug_mode("default")

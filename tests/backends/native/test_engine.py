@@ -180,3 +180,14 @@ def test_answer_goes_on_from_any_delta_with_no_text_or_token_lost_or_repeated(ti
                 assert "".join(delta.text for delta in whole[:cut] + rest) == text
                 assert [t.id for d in rest for t in d.tokens] == [t.id for d in whole[cut:] for t in d.tokens]
                 assert resumed_end.completion_tokens == 24
+
+
+def test_row_that_cannot_be_sampled_ends_its_request_alone(model):
+    sampling = Sampling(seed=5, temperature=1, frequency_penalty=1)
+    [expected] = finish(model, add(model, "Hello.", sampling=sampling))
+    broken, sound = add(model, "Hi"), add(model, "Hello.", sampling=sampling)
+    model.engine.step()
+    model.engine._requests[broken.id].job.answer.draw = lambda _: 1 / 0
+    failed, finished = finish(model, broken, sound)
+    assert "ZeroDivisionError" in failed.end.error.message
+    assert finished.ids == expected.ids

@@ -12,6 +12,7 @@ from vlplat.backends import hardware
 from vlplat.backends.audit import audit, module_tensors
 from vlplat.backends.base import Backend, Job, Setup, Subject
 from vlplat.backends.native.blocks import BlockPool
+from vlplat.backends.native.cuda.kernels import CudaKernels
 from vlplat.backends.native.decoder import Decoder
 from vlplat.backends.native.encoder import Encoder
 from vlplat.backends.native.engine import Engine
@@ -44,7 +45,8 @@ class NativeBackend(Backend):
     def __init__(self, setup: Setup) -> None:
         sites, plan = setup.sites, setup.plan
         model = setup.family.blueprint(setup.checkpoint).load(setup.files, sites)
-        ends, kernels = model.ends, {site: Kernels(site) for site in sites.distinct}
+        ends = model.ends
+        kernels = {s: CudaKernels(s) if s.device.type == "cuda" else Kernels(s) for s in sites.distinct}
         audit(
             module_tensors(
                 ends.vision, lambda _, t: (sites.embeddings if t is ends.embedding else sites.vision).device
@@ -56,8 +58,6 @@ class NativeBackend(Backend):
         audit(decoder.tensors())
         system.release_freed_memory()
 
-        self.kernels = ", ".join(sorted({name for chosen in kernels.values() for name in chosen.used}))
-        self.notices = [*model.notices, *(notice for chosen in kernels.values() for notice in chosen.notices)]
         blocks = plan.kv_cache_tokens // BLOCK_SIZE
         feature_bytes = feature_cache_bytes(setup.footprint, plan.context_length, sites.vision.dtype.itemsize)
         on_host = any(site.device.type == "cpu" for site in sites.layers)
@@ -68,6 +68,9 @@ class NativeBackend(Backend):
             HOST_STEP_TOKENS if on_host else CARD_STEP_TOKENS,
             setup.emit,
         )
+        # Only now, since the runner checks kernels too.
+        self.kernels = ", ".join(sorted({name for chosen in kernels.values() for name in chosen.used}))
+        self.notices = [*model.notices, *(notice for chosen in kernels.values() for notice in chosen.notices)]
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()

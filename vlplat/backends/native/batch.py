@@ -10,7 +10,7 @@ from vlplat.models.sites import Site
 
 @dataclass(frozen=True)
 class Batch:
-    """The features are on the encoder's device, and the other tensors on the host."""
+    """The features are on the encoder's device, and the rest on the host or the decoder's one card."""
 
     token_ids: torch.Tensor
     positions: torch.Tensor  # [tokens, 3]: time, row and column, all equal for text

@@ -13,6 +13,7 @@ from vlplat.backends.native.kernels import Kernels
 from vlplat.backends.native.layer import LayerFunction
 from vlplat.backends.native.rope import Rope
 from vlplat.backends.native.scheduler import Chunk
+from vlplat.backends.native.upload import upload
 from vlplat.models.blueprint import NativeModel
 from vlplat.models.sites import Site, Sites
 from vlplat.models.weights.layers import LayerWeights
@@ -26,7 +27,7 @@ class Decoder:
 
     def __init__(self, model: NativeModel, sites: Sites, kernels: Mapping[Site, Kernels]) -> None:
         self.spec = spec = model.spec
-        self.sites = sites
+        self.sites, self.head_kernels = sites, kernels[sites.head]
         self._attention = {site: kernels[site].attention for site in sites.layers}
         self._embedding = model.ends.embedding
         self._final_norm = kernels[sites.head].rms_norm(model.ends.final_norm, spec.norm_eps)
@@ -61,11 +62,14 @@ class Decoder:
 
     def __call__(self, batch: Batch, caches: list[torch.Tensor]) -> torch.Tensor:
         site = self.sites.embeddings
-        hidden = self._embedding[batch.token_ids.to(site.device)].to(site.dtype)
+        hidden = self._embedding[upload(batch.token_ids, site.device)].to(site.dtype)
         later_features: list[torch.Tensor] = []
-        if batch.image_features is not None:
+        image_rows: dict[Site, torch.Tensor] = {}
+        if batch.image_features is not None and batch.image_rows is not None:
             first, *later_features = batch.image_features.split(hidden.shape[1], dim=-1)
-            hidden[batch.image_rows] = site.take(first)
+            homes = {site, *self.sites.layers[: len(later_features)]}
+            image_rows = {home: upload(batch.image_rows, home.device) for home in homes}
+            hidden[image_rows[site]] = site.take(first)
         rotations = {site: rope(batch) for site, rope in self._ropes.items()}
         for index, (layer, cache, home) in enumerate(
             zip(self._layers, caches, self.sites.layers, strict=True)
@@ -75,7 +79,8 @@ class Decoder:
             layer(hidden, rotations[site], batch.attention[site], cache)
             pulse.beat()
             if index < len(later_features):
-                hidden[batch.image_rows] += site.take(later_features[index])
+                hidden[image_rows[site]] += site.take(later_features[index])
         if not len(batch.logit_rows):
             return hidden[:0]
-        return self._head(self._final_norm(self.sites.head.take(hidden[batch.logit_rows])))
+        last = hidden[upload(batch.logit_rows, site.device)]
+        return self._head(self._final_norm(self.sites.head.take(last)))

@@ -4,8 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-import torch
-
 from vlplat.backends import hardware
 from vlplat.backends.base import Job
 from vlplat.backends.native.blocks import BlockPool
@@ -14,6 +12,7 @@ from vlplat.backends.native.request import Request
 from vlplat.backends.native.runner import Runner
 from vlplat.backends.native.scheduler import Chunk, Scheduler
 from vlplat.backends.native.sequence import ImageSpan, Sequence
+from vlplat.backends.sampler import Choice
 from vlplat.placement.limits import MAX_RUNNING
 from vlplat.protocol.chat import Events, Failed
 
@@ -87,7 +86,7 @@ class Engine:
     def _decode(self, chunks: list[Chunk]) -> None:
         """A step that fails is run again in halves, until it works or the request that causes it is alone."""
         try:
-            logits = self._runner.run(chunks, self._requests)
+            choices = self._choose(chunks)
         except Exception as error:  # noqa: BLE001 (the request is told)
             smaller = _halves(chunks, hardware.is_out_of_memory(error))
             if not smaller:
@@ -99,26 +98,34 @@ class Engine:
                 str(error)[:200],
             )
         else:
-            self._record(chunks, logits)
+            self._record(chunks, choices)
             return
         for part in smaller:  # out here, since the exception holds the failed step's tensors
             self._decode(part)
 
-    def _record(self, chunks: list[Chunk], logits: dict[str, torch.Tensor]) -> None:
+    def _choose(self, chunks: list[Chunk]) -> dict[str, Choice | None]:
+        ids, logits = self._runner.run(chunks, self._requests)
+        if not ids:
+            return {}
+        # A card is still at work, so the grammars' masks are made meanwhile.
+        draws = [self._requests[id_].job.answer.draw(logits.shape[1]) for id_ in ids]
+        return dict(zip(ids, self._runner.choose(draws, logits), strict=True))
+
+    def _record(self, chunks: list[Chunk], choices: dict[str, Choice | None]) -> None:
         self._steps += 1
         for chunk in chunks:
             self._scheduler.pool.advance(chunk.sequence, chunk.end - chunk.start)
         events: Events = []
-        for request_id, row in logits.items():
-            events += self._next_token(self._requests[request_id], row)
+        for request_id, choice in choices.items():
+            events += self._next_token(self._requests[request_id], choice)
         self._emit(events)
 
-    def _next_token(self, request: Request, logits: torch.Tensor) -> Events:
+    def _next_token(self, request: Request, choice: Choice | None) -> Events:
         sequence, answer = request.sequence, request.job.answer
         request.features.clear()
         answer.cached_tokens = min(sequence.cached_tokens or 0, len(request.job.prompt.token_ids))
         try:
-            token, events = answer.step(logits)
+            token, events = answer.take(choice)
         except Exception as error:  # noqa: BLE001 (the request is told)
             self._fail([sequence.id], error, "Sampling")
             return []

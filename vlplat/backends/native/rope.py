@@ -5,6 +5,7 @@ import math
 import torch
 
 from vlplat.backends.native.batch import Batch
+from vlplat.backends.native.upload import upload
 from vlplat.models.decoder_spec import DecoderSpec
 
 
@@ -13,13 +14,14 @@ class Rope:
         self._spec, self._device = spec, device
         self._frequencies = spec.rope_frequencies.to(device, torch.float32)
         self._axes = torch.tensor(spec.rope_axes).to(device)
+        self._exponents = (torch.arange(0, spec.head_dim, 2) / spec.head_dim).to(device)
 
     def __call__(self, batch: Batch) -> torch.Tensor:
         """For each token, and for each query and key head where they differ."""
-        spec, frequencies, positions = self._spec, self._frequencies, batch.positions.to(self._device)
+        spec, frequencies, positions = self._spec, self._frequencies, upload(batch.positions, self._device)
         if batch.base_stretch is not None:
-            exponents = torch.arange(0, spec.head_dim, 2) / spec.head_dim
-            frequencies = frequencies / (batch.base_stretch[:, None] ** exponents).to(self._device)
+            stretch = upload(batch.base_stretch, self._device).float()
+            frequencies = frequencies / stretch[:, None] ** self._exponents
         angles = (positions[:, self._axes].float() * frequencies)[:, None]
         rotation = torch.complex(angles.cos(), angles.sin()) * spec.rope_scale
         if spec.log_n_from and batch.longest > spec.log_n_from:

@@ -1,15 +1,19 @@
 """Turning a scheduled step into one pass through the decoder."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from vlplat.backends.native.attention import attention_order
 from vlplat.backends.native.batch import Batch
+from vlplat.backends.native.cuda.graphs import DecodeGraphs
+from vlplat.backends.native.cuda.kernels import CudaKernels
 from vlplat.backends.native.decoder import Decoder
 from vlplat.backends.native.request import Request
 from vlplat.backends.native.scheduler import Chunk
+from vlplat.backends.sampler import Chooser, choose_on_host
 
 
 class Runner:
@@ -17,12 +21,26 @@ class Runner:
         self._decoder, self._block_size = decoder, block_size
         self.spec = decoder.spec
         self._caches = decoder.new_cache(blocks * block_size)
+        self.choose: Chooser = choose_on_host
+        self._graphs: DecodeGraphs | None = None
+        if isinstance(kernels := decoder.head_kernels, CudaKernels):
+            self.choose = kernels.chooser(self.spec.vocabulary)
+            self._graphs = kernels.graphs(decoder, self._caches, block_size)
 
-    def run(self, chunks: Sequence[Chunk], requests: Mapping[str, Request]) -> dict[str, torch.Tensor]:
-        """The float32 logits, on the CPU, of each sequence that reached its last token."""
+    def run(self, chunks: Sequence[Chunk], requests: Mapping[str, Request]) -> tuple[list[str], torch.Tensor]:
+        """The sequences that reached their last token, and a row of logits for each.
+
+        The logits stay on the head's device, where the next step may overwrite them.
+        """
         chunks = attention_order(chunks)
-        logits = self._decoder(self._batch(chunks, requests), self._caches).float().cpu()
-        return dict(zip((chunk.sequence.id for chunk in chunks if chunk.gives_token), logits, strict=True))
+        ids, batch = (
+            [chunk.sequence.id for chunk in chunks if chunk.gives_token],
+            self._batch(chunks, requests),
+        )
+        if self._graphs and self._graphs.takes(chunks, batch):
+            return ids, self._graphs.replay(chunks, batch)
+        batch = replace(batch, attention=self._decoder.attention(chunks, self._block_size))
+        return ids, self._decoder(batch, self._caches)
 
     def _batch(self, chunks: Sequence[Chunk], requests: Mapping[str, Request]) -> Batch:
         token_ids: list[int] = []
@@ -46,7 +64,7 @@ class Runner:
         return Batch(
             ids,
             torch.from_numpy(np.concatenate(positions)),
-            self._decoder.attention(chunks, self._block_size),
+            {},
             torch.tensor(logit_rows, dtype=torch.long),
             torch.cat(image_rows) if image_rows else None,
             torch.cat(features) if features else None,

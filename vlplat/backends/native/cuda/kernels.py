@@ -1,0 +1,82 @@
+"""A card's fast paths. Each is checked at load, and one that fails gives way to plain torch with a notice."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from typing import TypeVar
+
+import torch
+
+from vlplat.backends.native.cuda import attention, capture, sampling
+from vlplat.backends.native.cuda.attention import Heads, TritonAttention
+from vlplat.backends.native.cuda.graphs import DecodeGraphs
+from vlplat.backends.native.decoder import Decoder
+from vlplat.backends.native.kernels import Kernels
+from vlplat.backends.native.layer import LayerFunction
+from vlplat.backends.native.scheduler import Chunk
+from vlplat.backends.sampler import Chooser, choose_on_host
+from vlplat.models.decoder_spec import DecoderSpec
+from vlplat.models.sites import Site
+from vlplat.models.weights.layers import LayerWeights
+from vlplat.placement.limits import BLOCK_SIZE
+
+T = TypeVar("T")
+
+
+class CudaKernels(Kernels):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._heads: Heads | None = None  # once Triton's attention has passed for them
+        self._first_layer = threading.Lock()
+
+    def layer(self, spec: DecoderSpec, weights: LayerWeights) -> LayerFunction:
+        if self._first_layer.acquire(blocking=False):  # never released: one loader checks, and others go on
+            self._heads = self._checked("Triton attention", partial(self._check_attention, spec))
+        return super().layer(spec, weights)
+
+    def attention(self, chunks: Sequence[Chunk], block_size: int) -> object:
+        if self._heads is None:
+            return super().attention(chunks, block_size)
+        return TritonAttention.of(chunks, block_size, self._heads, self.device)
+
+    def chooser(self, vocabulary: int) -> Chooser:
+        def make() -> Chooser:
+            chooser = sampling.CardChooser(vocabulary, self.device)
+            sampling.check(chooser, vocabulary, self.device, self.dtype)
+            return chooser
+
+        return self._checked("CUDA sampling", make) or choose_on_host
+
+    def graphs(self, decoder: Decoder, caches: list[torch.Tensor], block_size: int) -> DecodeGraphs | None:
+        sites = decoder.sites
+        if len({sites.embeddings, *sites.layers, sites.head}) > 1:
+            self.notices.append("The decoder is on several devices, so it decodes without CUDA graphs.")
+            return None
+        if self._heads is None:
+            self.notices.append("CUDA graphs need Triton's attention, so decoding goes without them.")
+            return None
+
+        @torch.inference_mode()
+        def make() -> DecodeGraphs:
+            graphs = DecodeGraphs(decoder, caches, block_size, capture.Recorder(self.device))
+            graphs.check()
+            return graphs
+
+        return self._checked("CUDA graphs", make)
+
+    def _check_attention(self, spec: DecoderSpec) -> Heads:
+        """With the model's own heads, which also compiles all that its steps will launch."""
+        import_module("triton")
+        if self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) < (8, 0):
+            raise RuntimeError("it needs a card of compute capability 8.0 or more")
+        heads = Heads(spec.heads, spec.kv_heads, spec.head_dim)
+        attention.check(heads, BLOCK_SIZE, self.device, self.dtype)
+        return heads
+
+    def _checked(self, name: str, make: Callable[[], T]) -> T | None:
+        made: list[T] = []
+        if not self._passes(name, lambda: made.append(make())):
+            return None
+        self.used.add(name)
+        return made[0]

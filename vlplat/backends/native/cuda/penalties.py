@@ -1,0 +1,47 @@
+"""A card's copy of the running requests' tallies."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from vlplat.backends.native.upload import upload
+from vlplat.backends.tally import Tally
+from vlplat.placement.limits import MAX_RUNNING
+
+_MOST = 2**15 - 1
+
+
+class PenaltyTable:
+    """A row for each tally: 0 for a token that it lacks, else its count plus 1. A step sends the changes."""
+
+    def __init__(self, vocabulary: int, device: torch.device) -> None:
+        self.marks = torch.zeros(MAX_RUNNING, vocabulary, dtype=torch.int16, device=device)
+        self._held: WeakKeyDictionary[Tally, tuple[int, int]] = WeakKeyDictionary()  # its row, and its length
+
+    def update(self, tallies: Sequence[Tally]) -> dict[Tally, int]:
+        """Gives each one's row."""
+        vocabulary, rows, changes = self.marks.shape[1], {}, []
+        free = [] if all(tally in self._held for tally in tallies) else self._free_rows(tallies)
+        for tally in tallies:
+            if tally in self._held:
+                row, length = self._held[tally]
+                ids, counts = tally.since(length)
+            else:
+                row, (ids, counts) = free.pop(), tally.whole(vocabulary)
+                self.marks[row].zero_()
+            rows[tally] = row
+            changes.append((ids + row * vocabulary, counts))
+        if changes:
+            places, counts = upload(torch.from_numpy(np.concatenate(changes, 1)), self.marks.device)
+            self.marks.view(-1)[places] = (counts + 1).clamp_(max=_MOST).short()
+        self._held.update({tally: (row, len(tally.answer)) for tally, row in rows.items()})
+        return rows
+
+    def _free_rows(self, tallies: Sequence[Tally]) -> list[int]:
+        """A request that ended frees its row. One that was preempted may lose it, and is then sent again."""
+        if len({*self._held, *tallies}) > len(self.marks):
+            for idle in set(self._held).difference(tallies):
+                del self._held[idle]
+        return list(set(range(len(self.marks))).difference(row for row, _ in self._held.values()))
