@@ -12,6 +12,7 @@ from tests.support.hardware import GIB, devices, footprint_of, plan_for
 from tests.support.original import change_json
 from vlplat.models.pretrained import elements, hollow_model
 from vlplat.placement.device_map import modules_of
+from vlplat.placement.memory import Costs
 from vlplat.placement.planner import make_plan
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import LaunchOptions
@@ -257,3 +258,10 @@ def test_other_architectures_are_sized_within_a_percent(tmp_path, kind):
     config.save_pretrained(tmp_path)
     weights = 2 * elements(hollow_model(config).parameters())
     assert plan_for(tmp_path, "cuda:0=1TiB").weights_bytes == pytest.approx(weights, rel=0.01)
+
+
+def test_graphs_are_counted_only_where_one_card_has_the_whole_decoder(shared):
+    model = footprint_of(shared / "checkpoints" / QWEN_7B)
+    costs, whole = Costs(model, "cuda:0", "bfloat16", 4096, 256), dict.fromkeys(modules_of(28), "cuda:0")
+    graphs = costs.share(whole).working - costs.share(whole | {"layers.27": "cuda:1"}).working
+    assert 2 * 256 * model.vocabulary * 2 < graphs < GIB / 2  # the logits, in the graph and copied out

@@ -11,3 +11,5 @@ IMAGE_WORKERS = 2
 PIXEL_CACHE_BYTES = 256 * 2**20
 FEATURE_CACHE_BYTES = 512 * 2**20  # at most
 WIDENED_WEIGHTS = 2**25  # of a 4-bit matrix at once, on a card
+SAMPLED_ROWS = 16  # of logits, that a card works on at once
+GRAPH_BLOCKS = 2**19  # that the sequences of a replayed step may hold in all

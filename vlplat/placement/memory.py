@@ -11,6 +11,8 @@ _MIB = 2**20
 _PROCESS_BYTES = 1100 * _MIB  # Python with torch and transformers, a tokenizer, and the image decoders
 _CUDA_HOST_BYTES = 1024 * _MIB  # what CUDA's libraries add to that
 _CUDA_CONTEXT_BYTES = 512 * _MIB  # on each card
+_GRAPH_BYTES = 96 * _MIB  # the driver's copies of the graphs, and cuBLAS's workspace for their stream
+_SAMPLING_BYTES = 80  # for each logit in hand; a sort takes most
 _FEATURE_CONTEXTS = 8  # the feature cache holds the images of this many full contexts
 
 
@@ -76,6 +78,9 @@ class Costs:
             )
         elif self.device.startswith("cuda"):
             working += _CUDA_CONTEXT_BYTES
+            if model.batches and HEAD in here:
+                whole = EMBEDDINGS in here and len(layers) == len(model.layers)
+                working += self._sampling() + whole * self._graphs()
         return Share(
             weights,
             sum(size.has_kv for size in layers) * self.kv_token,
@@ -97,12 +102,27 @@ class Costs:
             tokens = limits.HOST_STEP_TOKENS if self.device == HOST else limits.CARD_STEP_TOKENS
         else:
             tokens = self.context
-        # The MLP's three activations are the most that a layer holds; RoPE works in float32.
-        activations = tokens * (3 * model.inner + 3 * model.hidden + 3 * (model.query_width + model.kv_width))
         gathered = max(self.context, limits.GROUP_SLOTS * model.batches) * model.kv_width
         mask = model.batches * tokens * self.context
+        return self._activations(tokens) + (gathered + mask) * self.itemsize
+
+    def _activations(self, tokens: int) -> int:
+        model = self.model
+        # The MLP's three activations are the most that a layer holds; RoPE works in float32.
+        activations = tokens * (3 * model.inner + 3 * model.hidden + 3 * (model.query_width + model.kv_width))
         widened = (self.device != HOST and model.layers[0].packed_bytes > 0) * 2 * limits.WIDENED_WEIGHTS
-        return (activations + gathered + mask + widened) * self.itemsize
+        return (activations + widened) * self.itemsize
+
+    def _sampling(self) -> int:
+        """A card's table of penalised tokens, and what its work takes beyond a float32 copy of the logits."""
+        beyond = max(0, limits.SAMPLED_ROWS * _SAMPLING_BYTES - limits.MAX_RUNNING * 4 * (self.itemsize != 4))
+        return (limits.MAX_RUNNING * 2 + beyond) * self.model.vocabulary
+
+    def _graphs(self) -> int:
+        """They keep a step's memory for themselves, and beside it their inputs and a copy of the logits."""
+        rows, model = limits.MAX_RUNNING, self.model
+        step = self._activations(rows) + rows * (model.query_width * 4 + model.vocabulary * self.itemsize)
+        return step + rows * model.vocabulary * self.itemsize + limits.GRAPH_BLOCKS * 8 + _GRAPH_BYTES
 
     def _logits(self, itemsize: int) -> int:
         """With their copy in float32."""
