@@ -3,7 +3,7 @@ PINS ?=
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: run test lint
+.PHONY: run test lint gpu
 
 run: $(READY)
 	$(BIN)/vlplat launch --model smolvlm
@@ -14,6 +14,10 @@ run: $(READY)
 test: $(READY)
 	$(BIN)/python -m compileall -q vlplat
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
+
+gpu: $(READY)
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.card
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -237,8 +237,13 @@ def draw(name, shape):
     return values * gain / math.sqrt(shape[-1] if "experts" in name else math.prod(shape[1:]))
 
 
+def recipe(kind):
+    """A config and a processor."""
+    return _RECIPES[kind[:4]](kind)
+
+
 def build(kind, folder, generation_config=None):
-    config, processor = _RECIPES[kind[:4]](kind)
+    config, processor = recipe(kind)
     model = tf.AutoModelForImageTextToText.from_config(config)
     for name, parameter in model.named_parameters():
         parameter.data = draw(name, parameter.shape)
