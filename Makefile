@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 KERNELS := vlplat/backends/native/cpu
 
-.PHONY: run test lint
+.PHONY: run test lint gpu
 
 run: $(READY)
 	$(BIN)/vlplat launch --model smolvlm
@@ -15,6 +15,10 @@ run: $(READY)
 test: $(READY)
 	$(BIN)/python -m compileall -q vlplat
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
+
+gpu: $(READY)
+	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.card
 
 lint: $(READY)
 	$(BIN)/ruff check .

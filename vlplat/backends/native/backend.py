@@ -47,10 +47,8 @@ class NativeBackend(Backend):
     def __init__(self, setup: Setup) -> None:
         sites, plan = setup.sites, setup.plan
         model = setup.family.blueprint(setup.checkpoint).load(setup.files, sites)
-        ends, kernels = (
-            model.ends,
-            {site: choose_kernels(site, setup.options.quantize) for site in sites.distinct},
-        )
+        ends = model.ends
+        kernels = {site: choose_kernels(site, setup.options.quantize) for site in sites.distinct}
         audit(
             module_tensors(
                 ends.vision, lambda _, t: (sites.embeddings if t is ends.embedding else sites.vision).device
@@ -62,8 +60,6 @@ class NativeBackend(Backend):
         audit(decoder.tensors())
         system.release_freed_memory()
 
-        self.kernels = ", ".join(sorted({name for chosen in kernels.values() for name in chosen.used}))
-        self.notices = [*model.notices, *(notice for chosen in kernels.values() for notice in chosen.notices)]
         blocks = plan.kv_cache_tokens // BLOCK_SIZE
         feature_bytes = feature_cache_bytes(setup.footprint, plan.context_length, sites.vision.dtype.itemsize)
         on_host = any(site.device.type == "cpu" for site in sites.layers)
@@ -74,6 +70,9 @@ class NativeBackend(Backend):
             HOST_STEP_TOKENS if on_host else CARD_STEP_TOKENS,
             setup.emit,
         )
+        # Only now, since the runner checks kernels too.
+        self.kernels = ", ".join(sorted({name for chosen in kernels.values() for name in chosen.used}))
+        self.notices = [*model.notices, *(notice for chosen in kernels.values() for notice in chosen.notices)]
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
