@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support import weightless
 from tests.support.cluster import Stream
 from tests.support.local import Oracle, says
 from tests.support.photos import photo, user
@@ -88,8 +89,13 @@ def test_only_a_replica_loads_torch(site):
 
 
 def test_launch_from_a_hub_and_no_process_outlives_a_killed_server(tiny, tmp_path):
-    with hub(tiny("llava")) as fake, Site(tmp_path, HF_ENDPOINT=fake.url) as site, site.serving() as server:
-        stalled = {"model_name": "acme/stalls"}
+    plugin = {"PYTHONPATH": str(weightless.install(tmp_path / "plugin"))}
+    with (
+        hub(tiny("llava")) as fake,
+        Site(tmp_path, HF_ENDPOINT=fake.url, **plugin) as site,
+        site.serving() as server,
+    ):
+        stalled = {"model_name": "acme/stalls", "backend": "weightless"}
         site.http.post("/v1/models?wait_ready=false", json=stalled)
         eventually(lambda: site.http.get("/v1/models/stalls/progress").json()["downloaded_bytes"], 90)
         site.run("terminate", "stalls")

@@ -184,6 +184,7 @@ def test_sighup_to_the_launching_shell_leaves_the_server_and_keep_brings_its_mod
         assert shell.stdout.readline() == b"done\n"
         pids = cluster.ready(1)
         os.killpg(shell.pid, signal.SIGHUP)
+        os.killpg(shell.pid, signal.SIGKILL)  # under nohup, the shell has ignored that
         shell.communicate()
         site.processes()[0].send_signal(signal.SIGHUP)
         assert site.chat("m", user("Hi")).status_code == 200

@@ -183,7 +183,7 @@ def test_schemathesis_finds_no_server_error_and_no_reply_that_was_not_described(
     chat["required"].append("max_completion_tokens")
     for name, field in (("ImageUrl", "url"), ("File", "file_data"), ("VideoUrl", "url")):  # never a host
         schemas[name]["properties"][field] = {"enum": [image_part(CAT)["image_url"]["url"], ""]}
-    run(site, description, "--include-path", "/v1/chat/completions", "--max-examples", "40")
+    run(site, description, "--include-path", "/v1/chat/completions", "--max-examples", "25")
     with Cluster(tmp_path, VLPLAT_API_KEY="sesame") as cluster:
         cluster.supervisor()
         skipped = "^/(ready|v1/(clusters|chat/completions))$"

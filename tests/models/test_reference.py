@@ -9,7 +9,7 @@ from tests.support.server import check_forms
 
 ORIGINAL = ["qwen-vl-chat", "internvl-qwen2", "internvl-internlm2"]
 
-FAMILIES = ["qwen-vl-chat", "internvl-internlm2", "qwen2.5-vl", "llava-1.5"]
+FAMILIES = ["qwen-vl-chat", "internvl-internlm2", "llava-1.5"]  # Qwen-VL's forms are checked in test_chat.py
 
 
 @pytest.mark.parametrize("case", [*ORIGINAL, "qwen2.5-vl", "qwen3-vl", "llava-1.5", "llava-next"])

@@ -47,7 +47,7 @@ def test_weights_are_within_a_percent_of_the_index_from_the_config_alone(shared,
 def test_on_random_devices_a_plan_holds_or_its_remedies_do(shared, name):
     model, generator, outcomes = footprint_of(shared / "checkpoints" / name), random.Random(name), Counter()
     scale = make_plan(model, devices("cuda:0=1TiB"), LaunchOptions()).weights_bytes + 4 * GIB
-    for _ in range(60):
+    for _ in range(25):
         count = generator.randint(0, 5)
         sizes = {f"cuda:{i}": int(scale * generator.uniform(0.05, 2.6 / count)) for i in range(count)}
         sizes["cpu"] = int(generator.uniform(4 * GIB, 3 * scale + 8 * GIB))

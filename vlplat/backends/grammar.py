@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -56,9 +57,14 @@ class Grammars:
     """Thread-safe."""
 
     def __init__(self, vocabulary: Vocabulary, size: int) -> None:
-        self._tokenizer = None
-        if stops := sorted(id_ for id_ in vocabulary.stop_ids if id_ < size):
-            self._tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(vocabulary, size, stops)), eos_token=stops)
+        self._vocabulary, self._size = vocabulary, size
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer | None:
+        """It takes a second to make, which most launches are spared."""
+        if not (stops := sorted(id_ for id_ in self._vocabulary.stop_ids if id_ < self._size)):
+            return None
+        return LLTokenizer(TokenizerWrapper(_Tokens(self._vocabulary, self._size, stops)), eos_token=stops)
 
     def constrain(self, form: AnswerForm) -> Constraint:
         param = "response_format" if form.schema is not None else "tools"

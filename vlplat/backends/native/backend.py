@@ -55,6 +55,7 @@ class NativeBackend(Backend):
             )
         )
         kernels[sites.vision].tune_encoder(ends.vision)
+        system.release_freed_memory()
         decoder = Decoder(model, sites, kernels)
         setup.files.close()
         audit(decoder.tensors())

@@ -70,13 +70,13 @@ class Decoder:
             homes = {site, *self.sites.layers[: len(later_features)]}
             image_rows = {home: upload(batch.image_rows, home.device) for home in homes}
             hidden[image_rows[site]] = site.take(first)
-        rotations = {site: rope(batch) for site, rope in self._ropes.items()}
         for index, (layer, cache, home) in enumerate(
             zip(self._layers, caches, self.sites.layers, strict=True)
         ):
-            if home is not site:
+            if home is not site or not index:
                 hidden, site = home.take(hidden), home
-            layer(hidden, rotations[site], batch.attention[site], cache)
+                rotation, attention = self._ropes[site](batch), batch.attention[site]
+            layer(hidden, rotation, attention, cache)
             pulse.beat()
             if index < len(later_features):
                 hidden[image_rows[site]] += site.take(later_features[index])

@@ -8,7 +8,6 @@
 
 constexpr int PANEL = 2 * LANES;
 constexpr int CHUNK = 128;  // inputs
-constexpr int READ_AHEAD = 4096;
 
 struct FloatChunk {
     float values[CHUNK];
@@ -20,9 +19,17 @@ struct ByteChunk {
     float least, step;
 };
 
-template <int BYTES>
+// The lines of the next two pages are asked for by turns, which memory serves faster than one page after another.
+// With many rows, the first-level cache is left to their inputs.
+template <int BYTES, int ROWS>
 INLINE void read_ahead(const char* weights) {
-    UNROLLED for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(weights + READ_AHEAD + line, 0, 2);
+    constexpr uintptr_t PAGE = 4096;
+    UNROLLED for (int line = 0; line < BYTES; line += 128) {
+        uintptr_t at = reinterpret_cast<uintptr_t>(weights) + line, within = at % (2 * PAGE);
+        const char* ahead = reinterpret_cast<const char*>(at - within + 2 * PAGE + within / 2);
+        __builtin_prefetch(ahead, 0, ROWS <= 4 ? 3 : 2);
+        __builtin_prefetch(ahead + PAGE, 0, ROWS <= 4 ? 3 : 2);
+    }
 }
 
 // Weights that are widened to float32 in registers. A `Format` is made from its group's scales, and gives
@@ -39,7 +46,7 @@ struct Widened {
         const Format format(scales);
         Floats own[rows][2] = {};
         for (const float *at = x->values + from, *end = x->values + to; at < end; at += 4) {
-            read_ahead<4 * INPUT_BYTES>(weights);
+            read_ahead<4 * INPUT_BYTES, rows>(weights);
             UNROLLED for (int input = 0; input < 4; input++) {
                 Floats left = format.widen(weights, input, 0), right = format.widen(weights, input, 1);
                 UNROLLED for (int row = 0; row < rows; row++) {
@@ -145,7 +152,7 @@ struct Integers {
     static void add(const Input* x, int from, int to, const char* weights, const float* scales, Floats* sums) {
         Ints own[rows][2] = {};
         for (int at = from; at < to; at += 4, weights += 4 * INPUT_BYTES) {
-            read_ahead<4 * INPUT_BYTES>(weights);
+            read_ahead<4 * INPUT_BYTES, rows>(weights);
             Ints left = load<Ints>(weights), right = load<Ints>(weights + 4 * LANES);
             UNROLLED for (int row = 0; row < rows; row++) {
                 Ints inputs = load<int32_t>(x[row].codes + at) - Ints{};

@@ -66,8 +66,8 @@ EXPORTED void attend_fully(const FullAttention* attention, Index threads) {
 }
 
 // `work` has room, for each row, for the larger of the MLP's activations and the attention's inputs and output.
-EXPORTED void run_layer(const Layer* given, const Step* step, float* hidden, const float* rotation,
-                        Index rotated_heads, float* cache, float* work, Index threads) {
+EXPORTED void run_layer(const Layer* given, float* cache, const Step* step, float* hidden, const float* rotation,
+                        Index rotated_heads, float* work, Index threads) {
     const Layer& layer = *given;
     const Heads& heads = layer.heads;
     Index rows = step->rows, width = heads.row_width();

@@ -40,10 +40,26 @@ class CompiledStep:
                 places += position, len(blocks)
             blocks += chunk.sequence.blocks
         self._places, self._blocks = np.array(places, np.int32), np.array(blocks, np.int32)
-        self.rows, self.slots = len(places) // 2, (int(self._blocks.max()) + 1) * _BLOCK
-        self.fields = StepFields(self._places.ctypes.data, self._blocks.ctypes.data, self.rows)
-        self.threads = torch.get_num_threads()
-        self.work: torch.Tensor | None = None
+        self.slots = (int(self._blocks.max()) + 1) * _BLOCK
+        self.fields = StepFields(self._places.ctypes.data, self._blocks.ctypes.data, len(places) // 2)
+        self._hidden: torch.Tensor | None = None
+        self._arguments: tuple[object, ...] = ()
+
+    def arguments(self, hidden: torch.Tensor, rotation: torch.Tensor, work_width: int) -> tuple[object, ...]:
+        """Those that are the same for each layer, checked once."""
+        if hidden is not self._hidden:
+            if not self.fields.rows == len(hidden) == len(rotation):
+                raise ValueError("a step's tokens and positions do not agree")
+            self._hidden, self._work = hidden, hidden.new_empty(len(hidden), work_width)
+            turns = address(rotation, torch.complex64), rotation.shape[1]
+            self._arguments = (
+                byref(self.fields),
+                address(hidden),
+                *turns,
+                address(self._work),
+                torch.get_num_threads(),
+            )
+        return self._arguments
 
 
 class CompiledLayer:
@@ -65,15 +81,16 @@ class CompiledLayer:
             *map(address, [*self._norms, self._qk_norm]),
             *(spec.heads, spec.kv_heads, spec.head_dim, spec.hidden, spec.inner, spec.norm_eps),
         )
+        self._cache: torch.Tensor | None = None
         self._work_width = max(2 * spec.inner, sum(spec.qkv_widths) + spec.qkv_widths[0])
 
     def __call__(
         self, hidden: torch.Tensor, rotation: torch.Tensor, step: CompiledStep, cache: torch.Tensor
     ) -> None:
-        if step.work is None:  # the first layer checks for all
-            if not step.rows == len(hidden) == len(rotation) or step.slots > len(cache):
-                raise ValueError("a step's tokens, positions and blocks do not agree")
-            step.work = hidden.new_empty(step.rows, self._work_width)
-        turns = address(rotation, torch.complex64), rotation.shape[1]
-        memory = address(cache), step.work.data_ptr()
-        self._run(byref(self._fields), byref(step.fields), address(hidden), *turns, *memory, step.threads)
+        if cache is not self._cache:
+            self._cache, self._cache_address, self._slots = cache, address(cache), len(cache)
+        if step.slots > self._slots:
+            raise ValueError("a sequence has a block that the cache lacks")
+        self._run(
+            byref(self._fields), self._cache_address, *step.arguments(hidden, rotation, self._work_width)
+        )

@@ -60,7 +60,7 @@ class Library:
         self.linear, self.run_layer, self.attend_fully = code.linear, code.run_layer, code.attend_fully
         self.attend_fully.argtypes = c_void_p, c_int64
         self.linear.argtypes = c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p, c_int64
-        self.run_layer.argtypes = *[c_void_p] * 4, c_int64, c_void_p, c_void_p, c_int64
+        self.run_layer.argtypes = *[c_void_p] * 5, c_int64, c_void_p, c_int64
         self.linear.restype = self.run_layer.restype = self.attend_fully.restype = None
 
 
