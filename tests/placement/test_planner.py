@@ -92,7 +92,8 @@ def test_qwen_vl_chat_on_12_gib_is_refused_with_remedies_that_fit(plan):
     assert not refused.fits
     assert "18.0 GiB of weights" in refused.refusal
     assert "has 12.0 GiB free" in refused.refusal
-    quantised, spill, on_cpu, more = refused.remedies
+    quantised, spill, on_cpu, rounded, more = refused.remedies
+    assert rounded.options["quantize"] == "int4"
     assert on_cpu.options == {"devices": "cpu"}
     assert quantised.model == "qwen-vl-chat:int4"
     assert plan(QWEN_INT4, "cuda:0=12GiB", **quantised.options).fits  # by its own config, not by our estimate

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its work only when it runs, which keeps `--help` quick."""
 
+import gc
 import io
 import sys
 from pathlib import Path
@@ -235,6 +236,7 @@ app.add_typer(keys.app, name="keys")
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # at the usual 700, collecting takes a fifth of the time to start
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an answer may hold characters that the console lacks
     try:

@@ -10,10 +10,9 @@ from typing import Any
 
 from vlplat.protocol.errors import VlplatError, as_error
 
-# xoscar imports torch wherever it is installed, for a tensor serializer that we never use.
-_mask_torch = "torch" not in sys.modules
-if _mask_torch:
-    sys.modules["torch"] = None  # type: ignore[assignment]
+# xoscar imports these wherever they are installed, for serializers that we never use.
+_masked = {name: None for name in ("torch", "scipy") if name not in sys.modules}
+sys.modules.update(_masked)  # type: ignore[arg-type]
 try:
     import xoscar as xo
     import xoscar.backends.communication.socket
@@ -21,8 +20,8 @@ try:
     import xoscar.serialization
     from xoscar.backends.router import Router
 finally:
-    if _mask_torch:
-        del sys.modules["torch"]
+    for _name in _masked:
+        del sys.modules[_name]
 
 logger = logging.getLogger(__name__)
 

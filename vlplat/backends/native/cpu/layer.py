@@ -81,16 +81,11 @@ class CompiledLayer:
             *map(address, [*self._norms, self._qk_norm]),
             *(spec.heads, spec.kv_heads, spec.head_dim, spec.hidden, spec.inner, spec.norm_eps),
         )
-        self._cache: torch.Tensor | None = None
         self._work_width = max(2 * spec.inner, sum(spec.qkv_widths) + spec.qkv_widths[0])
 
     def __call__(
         self, hidden: torch.Tensor, rotation: torch.Tensor, step: CompiledStep, cache: torch.Tensor
     ) -> None:
-        if cache is not self._cache:
-            self._cache, self._cache_address, self._slots = cache, address(cache), len(cache)
-        if step.slots > self._slots:
+        if step.slots > cache.shape[0]:
             raise ValueError("a sequence has a block that the cache lacks")
-        self._run(
-            byref(self._fields), self._cache_address, *step.arguments(hidden, rotation, self._work_width)
-        )
+        self._run(byref(self._fields), address(cache), *step.arguments(hidden, rotation, self._work_width))
