@@ -1,10 +1,11 @@
 PYTHON ?= python3
 PINS ?=
+WHICH := not slow
 BIN := .venv/bin
 READY := .venv/.installed
 KERNELS := vlplat/backends/native/cpu
 
-.PHONY: run test lint gpu
+.PHONY: run test test-slow lint gpu
 
 run: $(READY)
 	$(BIN)/vlplat launch --model smolvlm
@@ -14,7 +15,10 @@ run: $(READY)
 # The tests start hundreds of processes, which would each compile the package where Python writes no bytecode.
 test: $(READY)
 	$(BIN)/python -m compileall -q vlplat
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile -m "$(WHICH)"
+
+test-slow: WHICH := slow
+test-slow: test
 
 gpu: $(READY)
 	$(BIN)/pytest -m gpu

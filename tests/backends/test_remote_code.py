@@ -123,6 +123,7 @@ def test_request_that_it_cannot_honour_is_refused(remote, chat, fields, message)
     assert refusal.value.status == 400
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["internvl_chat", "internvl_v1"])
 def test_internvls_chat_gives_the_native_events(tiny, tmp_path, kind):
     """On `auto`, which takes remote-code where it is trusted and nothing else will do."""
@@ -136,6 +137,7 @@ def test_internvls_chat_gives_the_native_events(tiny, tmp_path, kind):
         assert ask(model, says("<image><IMG_CONTEXT>", CAT)).end.completion_tokens == 12
 
 
+@pytest.mark.slow
 def test_missing_weight_and_missing_package_fail_the_launch(tiny, tmp_path):
     tensors = read_tensors(tiny("qwen"))
     del tensors["transformer.visual.proj"]
@@ -206,6 +208,7 @@ def test_through_the_server_it_streams_survives_a_crash_and_leaves_nothing(tiny,
         assert not list(home.glob("scratch/*/*"))
 
 
+@pytest.mark.slow
 def test_environment_has_its_pins_alone_and_is_built_once(home, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(pytest.__file__).parents[1]))
     pins = merge_pins(["six==1.17.0"], ["Six==1.16.0"])

@@ -14,6 +14,7 @@ from tests.support.web import hub
 with_cuda_build = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs torch's CUDA build")
 
 
+@pytest.mark.slow
 def test_plan_draws_assumed_cards_from_a_config_with_no_server(shared, tmp_path):
     (folder := tmp_path / "model").mkdir()
     shutil.copy(shared / "checkpoints/OpenGVLab--InternVL3-38B/config.json", folder)
@@ -61,8 +62,10 @@ def test_saved_plan_launches_as_a_device_map(site, tiny, tmp_path):
     (tmp_path / "plan.json").write_text(
         json.dumps(plan, indent=2), "utf-16", newline="\r\n"
     )  # as PowerShell saves it
-    site.run("launch", "-m", tiny("llava"), "--name", "mapped", "--device-map", tmp_path / "plan.json")
+    flags = "--name", "mapped", "--device-map", tmp_path / "plan.json", "--quantize", "int8"
+    site.run("launch", "-m", tiny("llava"), *flags)
     try:
+        assert site.replica("mapped")["plan"]["weights_bytes"] < plan["weights_bytes"]
         assert site.replica("mapped")["device_map"] == plan["device_map"]
         assert site.chat("mapped", user(photo("chelsea", (200, 120)), "Hi"), max_tokens=1).is_success
     finally:

@@ -12,13 +12,25 @@ from tests.support import weightless
 from tests.support.cluster import Stream
 from tests.support.local import Oracle, says
 from tests.support.photos import photo, user
-from tests.support.server import Site, eventually, has_ended
+from tests.support.server import Site, check_forms, eventually, has_ended
 from tests.support.web import hub
 
 CAT = photo("chelsea", (200, 120))
 
 
-@pytest.mark.parametrize(("kind", "family"), [("internvl", "internvl"), ("gemma3", "generic")])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3"])
+def test_forms_pass_for_the_families_with_no_reference_checkpoint(site, shared, tiny, kind):
+    site.launch(tiny(kind), kind)
+    try:
+        check_forms(site, shared, kind)
+    finally:
+        site.http.delete(f"/v1/models/{kind}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "family"), [pytest.param("internvl", "internvl", marks=pytest.mark.slow), ("gemma3", "generic")]
+)
 def test_family_answers_through_the_server_and_terminate_frees_its_processes(site, tiny, kind, family):
     """Qwen-VL and LLaVA do so in test_reference.py, and SmolVLM in test_launch.py."""
     site.launch(tiny(kind), "again")

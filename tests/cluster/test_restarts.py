@@ -129,6 +129,7 @@ def test_lost_replica_moves_to_a_worker_where_it_fits(cluster):
     assert cluster.site.chat("m", user("Hi")).status_code == 200
 
 
+@pytest.mark.slow
 def test_bound_and_advertised_addresses_can_differ(cluster):
     cluster.supervisor()
     cluster.worker("one", "--host", "127.0.0.1", "--advertise", "localhost")

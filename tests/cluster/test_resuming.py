@@ -48,7 +48,7 @@ def disturb(cluster, harm):
     ("number", "cause", "ended_by"),
     [
         (signal.SIGKILL, "crash", "SIGKILL"),
-        (signal.SIGABRT, "crash", "SIGABRT"),
+        pytest.param(signal.SIGABRT, "crash", "SIGABRT", marks=pytest.mark.slow),
         (signal.SIGSTOP, "hang", "SIGKILL"),
     ],
     ids=["SIGKILL", "SIGABRT", "SIGSTOP"],

@@ -25,7 +25,7 @@ def probe(request: dict[str, Any]) -> object:
 
 def _main(task: str) -> None:
     system.follow_parent()
-    gc.disable()  # collecting, and tearing torch down, would take a quarter of its life
+    gc.disable()  # it ends too soon for collecting, or tearing torch down, to be of use
     try:
         reply = {"result": {"measure": measure, "probe": probe}[task](json.load(sys.stdin))}
     except Exception as error:  # noqa: BLE001 (the parent raises it)

@@ -236,7 +236,7 @@ app.add_typer(keys.app, name="keys")
 
 
 def main() -> None:
-    gc.set_threshold(20_000)  # at the usual 700, collecting takes a fifth of the time to start
+    gc.set_threshold(20_000)  # at the usual 700, importing is interrupted by hundreds of collections
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an answer may hold characters that the console lacks
     try:

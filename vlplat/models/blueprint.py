@@ -57,8 +57,9 @@ class Blueprint(ABC):
         linears = (module for module in self._hollow_vision().modules() if type(module) is torch.nn.Linear)
         return sum(module.weight.numel() for module in linears)
 
-    @abstractmethod
-    def _hollow_vision(self) -> torch.nn.Module: ...
+    def _hollow_vision(self) -> torch.nn.Module:
+        """Left empty, the encoder is planned as if none of it were packed."""
+        return torch.nn.Module()
 
     @abstractmethod
     def is_tied(self, stored: Mapping[str, Shape]) -> bool:

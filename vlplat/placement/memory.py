@@ -68,11 +68,8 @@ class Costs:
         if EMBEDDINGS in here:
             weights += table * (2 if model.narrow_embeddings else self.itemsize)
         if HEAD in here:
-            shared = (
-                model.tied
-                and EMBEDDINGS in here
-                and not (model.batches and (self._is_tuned or self.quantize))
-            )
+            is_packed = model.batches and (self.device == HOST or self.itemsize == 4 or self.quantize)
+            shared = model.tied and EMBEDDINGS in here and not is_packed
             head = int(table * self._matrix_itemsize(self.quantize and "int8"))
             weights += model.hidden * self.itemsize + (not shared) * head
 
@@ -167,8 +164,8 @@ class Costs:
         return limits.PIXEL_CACHE_BYTES + limits.IMAGE_WORKERS * 3 * 4 * pixels
 
     def _loading(self, layers: list[LayerSize]) -> int:
-        """Each loader holds the largest fused matrix as stored and as joined, and for a CPU widens it."""
-        copies = 10 if layers and self._is_tuned else 4
+        """Each loader holds the largest fused matrix as stored and as joined, and may widen or round it."""
+        copies = 10 if self.quantize or (layers and self._is_tuned) else 4
         return self.model.batches * limits.LOADERS * 2 * self.model.inner * self.model.hidden * copies
 
 

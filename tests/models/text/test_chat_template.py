@@ -67,6 +67,7 @@ def test_unusable_template_file_is_refused(site, tiny, tmp_path, name, content, 
     assert message in result.stderr
 
 
+@pytest.mark.slow
 def test_flag_reaches_the_model(site, tiny, tmp_path):
     (tmp_path / "bare.jinja").write_text("{{ messages[0].content }}")
     site.run("launch", "--model", tiny("qwen"), "--name", "bare", "--chat-template", tmp_path / "bare.jinja")

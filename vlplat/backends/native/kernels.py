@@ -132,7 +132,11 @@ class Kernels:
     @cached_property
     def _has_onednn(self) -> bool:
         """In bfloat16 it uses the processor's own instructions, where there are any."""
-        if self.device.type != "cpu" or self.dtype == torch.float16:
+        if (
+            self.device.type != "cpu"
+            or self.dtype == torch.float16
+            or not torch.backends.mkldnn.is_available()
+        ):
             return False
         if self.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
             return False

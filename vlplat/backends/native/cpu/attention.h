@@ -68,8 +68,10 @@ void attend(const Heads& heads, const Query* queries, float* cache, const int32_
         for (int lane = 0; lane < BLOCK; lane += LANES) {
             Floats sums[QUERIES] = {};
             for (Index at = 0; at < size; at += BLOCK) {
-                UNROLLED for (int line = 0; line < 2 * BLOCK; line++) __builtin_prefetch(next + (2 * at + line) * BLOCK, 0, 2);
-                add_products(sums, inputs[at / BLOCK][0], keys + at * BLOCK + lane, BLOCK, std::min<Index>(BLOCK, size - at));
+                UNROLLED for (int line = 0; line < 2 * BLOCK; line++)
+                    __builtin_prefetch(next + (2 * at + line) * BLOCK, 0, 2);
+                add_products(sums, inputs[at / BLOCK][0], keys + at * BLOCK + lane, BLOCK,
+                             std::min<Index>(BLOCK, size - at));
             }
             UNROLLED for (int q = 0; q < QUERIES; q++) store(scores[block][q] + lane, sums[q]);
         }
@@ -78,9 +80,11 @@ void attend(const Heads& heads, const Query* queries, float* cache, const int32_
     float totals[QUERIES];
     for (int q = 0; q < QUERIES; q++) {
         // These are overwritten, not added to: an unwritten slot can hold NaN.
-        for (Index at = queries[q].visible; at < blocks * BLOCK; at++) scores[at / BLOCK][q][at % BLOCK] = -__builtin_inff();
+        for (Index at = queries[q].visible; at < blocks * BLOCK; at++)
+            scores[at / BLOCK][q][at % BLOCK] = -__builtin_inff();
         Floats most = splat(-__builtin_inff()), total = {};
-        for (Index at = 0; at < blocks * BLOCK; at += LANES) most = larger(load(&scores[at / BLOCK][q][at % BLOCK]), most);
+        for (Index at = 0; at < blocks * BLOCK; at += LANES)
+            most = larger(load(&scores[at / BLOCK][q][at % BLOCK]), most);
         float peak = largest_of(most);
         for (Index at = 0; at < blocks * BLOCK; at += LANES) {
             float* some = &scores[at / BLOCK][q][at % BLOCK];
@@ -96,13 +100,15 @@ void attend(const Heads& heads, const Query* queries, float* cache, const int32_
         for (Index at = 0; at < size; at += LANES) {
             Floats sums[QUERIES];
             UNROLLED for (int q = 0; q < QUERIES; q++) sums[q] = load(&outputs[at / BLOCK][q][at % BLOCK]);
-            add_products(sums, scores[block][0], values + at, size, std::min<Index>(BLOCK, length - block * BLOCK));
+            add_products(sums, scores[block][0], values + at, size,
+                         std::min<Index>(BLOCK, length - block * BLOCK));
             UNROLLED for (int q = 0; q < QUERIES; q++) store(&outputs[at / BLOCK][q][at % BLOCK], sums[q]);
         }
     }
     for (int q = 0; q < QUERIES; q++)
         for (Index at = 0; at < size; at += LANES)
-            store_some(queries[q].output + at, load(&outputs[at / BLOCK][q][at % BLOCK]) / totals[q], size - at);
+            store_some(queries[q].output + at, load(&outputs[at / BLOCK][q][at % BLOCK]) / totals[q],
+                       size - at);
 }
 
 template <int QUERIES = MOST_QUERIES, class... Arguments>
@@ -124,11 +130,14 @@ inline void write_cache(const Heads& heads, const Step& step, Index row, const f
     }
 }
 
-// Every thread of the team calls it. A key head's queries are numbered token by token, and an item is a run of them.
-inline void attend(Team& team, const Heads& heads, const Step& step, const float* qkv, float* cache, float* output) {
+// Every thread of the team calls it. A key head's queries are numbered token by token, and an item is a run
+// of them.
+inline void attend(Team& team, const Heads& heads, const Step& step, const float* qkv, float* cache,
+                   float* output) {
     using namespace attention;
     Index group = heads.queries / heads.keys, total = step.rows * group;
-    Index run = std::clamp<Index>(total * heads.keys / team.size(), 1, MOST_QUERIES), runs = whole_parts(total, run);
+    Index run = std::clamp<Index>(total * heads.keys / team.size(), 1, MOST_QUERIES),
+          runs = whole_parts(total, run);
     team.share(heads.keys * runs, [&](Index item) {
         Index head = item / runs, first = item % runs * run, end = std::min(first + run, total), count = 0;
         Query queries[MOST_QUERIES];

@@ -19,8 +19,8 @@ struct ByteChunk {
     float least, step;
 };
 
-// The lines of the next two pages are asked for by turns, which memory serves faster than one page after another.
-// With many rows, the first-level cache is left to their inputs.
+// The lines of the next two pages are asked for by turns, which memory serves faster than one page after
+// another. With many rows, the first-level cache is left to their inputs.
 template <int BYTES, int ROWS>
 INLINE void read_ahead(const char* weights) {
     constexpr uintptr_t PAGE = 4096;
@@ -37,12 +37,14 @@ INLINE void read_ahead(const char* weights) {
 template <class Format, int BITS, int SCALE_WORDS = 0>
 struct Widened {
     using Input = FloatChunk;
-    static constexpr int ROWS = REGISTERS * 3 / 8, INPUT_BYTES = PANEL * BITS / 8, SCALES = SCALE_WORDS * PANEL;
+    static constexpr int ROWS = REGISTERS * 3 / 8, INPUT_BYTES = PANEL * BITS / 8,
+                         SCALES = SCALE_WORDS * PANEL;
 
     Floats scale(int) const { return splat(1); }
 
     template <int rows>
-    static void add(const Input* x, int from, int to, const char* weights, const float* scales, Floats* sums) {
+    static void add(const Input* x, int from, int to, const char* weights, const float* scales,
+                    Floats* sums) {
         const Format format(scales);
         Floats own[rows][2] = {};
         for (const float *at = x->values + from, *end = x->values + to; at < end; at += 4) {
@@ -56,14 +58,16 @@ struct Widened {
             }
             weights += 4 * INPUT_BYTES;
         }
-        UNROLLED for (int row = 0; row < rows; row++)
-            UNROLLED for (int half = 0; half < 2; half++) sums[2 * row + half] += own[row][half] * format.scale(half);
+        UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int half = 0; half < 2; half++)
+            sums[2 * row + half] += own[row][half] * format.scale(half);
     }
 };
 
 struct Float32 : Widened<Float32, 32> {
     explicit Float32(const float*) {}
-    INLINE Floats widen(const char* w, int input, int half) const { return load(w + (2 * input + half) * 4 * LANES); }
+    INLINE Floats widen(const char* w, int input, int half) const {
+        return load(w + (2 * input + half) * 4 * LANES);
+    }
 };
 
 // A word holds a weight of each half of the panel.
@@ -122,8 +126,8 @@ struct Int4 : Widened<Int4, 4, 1> {
     }
 };
 
-// For many rows: inputs are rounded to bytes too. A word holds four inputs' weights, of 7 bits, since AVX2 adds
-// each pair of products in 16. A group is a chunk, and has its scales and then the sums of its codes.
+// For many rows: inputs are rounded to bytes too. A word holds four inputs' weights, of 7 bits, since AVX2
+// adds each pair of products in 16. A group is a chunk, and has its scales and then the sums of its codes.
 struct Integers {
     using Input = ByteChunk;
     static constexpr int ROWS = REGISTERS == 32 ? 12 : 5, INPUT_BYTES = PANEL, SCALES = 2 * PANEL;
@@ -142,14 +146,15 @@ struct Integers {
         asm("" : "+x"(sums));
         return sums;
 #else
-        UNROLLED for (int bit = 0; bit < 32; bit += 8)
-            sums += (inputs >> bit & 255) * ((Ints)((Words)weights << (24 - bit)) >> 24);
+        UNROLLED for (int bit = 0; bit < 32; bit += 8) sums +=
+            (inputs >> bit & 255) * ((Ints)((Words)weights << (24 - bit)) >> 24);
         return sums;
 #endif
     }
 
     template <int rows>
-    static void add(const Input* x, int from, int to, const char* weights, const float* scales, Floats* sums) {
+    static void add(const Input* x, int from, int to, const char* weights, const float* scales,
+                    Floats* sums) {
         Ints own[rows][2] = {};
         for (int at = from; at < to; at += 4, weights += 4 * INPUT_BYTES) {
             read_ahead<4 * INPUT_BYTES, rows>(weights);
@@ -162,7 +167,8 @@ struct Integers {
         }
         UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int half = 0; half < 2; half++) {
             Floats offset = load(scales + PANEL + half * LANES) * x[row].least;
-            sums[2 * row + half] += (to_floats(own[row][half]) * x[row].step + offset) * load(scales + half * LANES);
+            sums[2 * row + half] +=
+                (to_floats(own[row][half]) * x[row].step + offset) * load(scales + half * LANES);
         }
     }
 };

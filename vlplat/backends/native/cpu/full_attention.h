@@ -29,13 +29,17 @@ struct FullAttention {
 
     // The keys and then the values, each as a matrix in panels.
     void pack(Index pair, Index chunk) const {
-        float *key_panels = packed + (pair * chunks() + chunk) * chunk_floats(), *value_panels = key_panels + CHUNK * size;
+        float *key_panels = packed + (pair * chunks() + chunk) * chunk_floats(),
+              *value_panels = key_panels + CHUNK * size;
         std::fill_n(key_panels, chunk_floats(), 0.0f);
         for (Index index = 0; index < std::min<Index>(CHUNK, key_count - chunk * CHUNK); index++) {
-            const float *key = keys.at(heads, pair, chunk * CHUNK + index), *value = values.at(heads, pair, chunk * CHUNK + index);
-            for (Index at = 0; at < size; at++) key_panels[(index / PANEL * size + at) * PANEL + index % PANEL] = key[at];
+            const float *key = keys.at(heads, pair, chunk * CHUNK + index),
+                        *value = values.at(heads, pair, chunk * CHUNK + index);
+            for (Index at = 0; at < size; at++)
+                key_panels[(index / PANEL * size + at) * PANEL + index % PANEL] = key[at];
             for (Index at = 0; at < size; at += LANES)
-                store(value_panels + (at / PANEL * CHUNK + index) * PANEL + at % PANEL, load_some(value + at, size - at));
+                store(value_panels + (at / PANEL * CHUNK + index) * PANEL + at % PANEL,
+                      load_some(value + at, size - at));
         }
     }
 
@@ -50,9 +54,11 @@ struct FullAttention {
         FloatChunk shares[ROWS];
         auto panel_at = [&](Index floats) { return reinterpret_cast<const char*>(chunk + floats); };
         for (int panel = 0; panel < CHUNK / PANEL; panel++)
-            matmul::add_rows<Float32>(rows, tile.queries, 0, int(size), panel_at(panel * size * PANEL), nullptr, scores[panel][0]);
+            matmul::add_rows<Float32>(rows, tile.queries, 0, int(size), panel_at(panel * size * PANEL),
+                                      nullptr, scores[panel][0]);
         for (Index row = 0; row < rows; row++) {
-            for (Index at = count; at < CHUNK; at++) scores[at / PANEL][row][at / LANES % 2][at % LANES] = -__builtin_inff();
+            for (Index at = count; at < CHUNK; at++)
+                scores[at / PANEL][row][at / LANES % 2][at % LANES] = -__builtin_inff();
             Floats most = splat(tile.peaks[row]);
             for (int at = 0; at < VECTORS; at++) most = larger(scores[at / 2][row][at % 2], most);
             float peak = largest_of(most);
@@ -70,7 +76,8 @@ struct FullAttention {
             tile.totals[row] = total;
         }
         for (Index panel = 0; panel < value_panels(); panel++)
-            matmul::add_rows<Float32>(rows, shares, 0, int(count + 3) / 4 * 4, panel_at(CHUNK * (size + panel * PANEL)), nullptr, tile.sums[panel][0]);
+            matmul::add_rows<Float32>(rows, shares, 0, int(count + 3) / 4 * 4,
+                                      panel_at(CHUNK * (size + panel * PANEL)), nullptr, tile.sums[panel][0]);
     }
 
     void attend(Index pair, Index first) const {
@@ -79,12 +86,14 @@ struct FullAttention {
         for (Index row = 0; row < rows; row++) {
             Tile& tile = tiles[row / ROWS];
             const float* query = queries.at(heads, pair, first + row);
-            for (Index at = 0; at < size; at++) tile.queries[row % ROWS].values[at] = query[at] * float(scale);
+            for (Index at = 0; at < size; at++)
+                tile.queries[row % ROWS].values[at] = query[at] * float(scale);
             tile.peaks[row % ROWS] = -__builtin_inff();
         }
         for (Index chunk = 0; chunk < chunks(); chunk++)
             for (Index tile = 0; tile < count; tile++)
-                add_chunk(tiles[tile], std::min<Index>(ROWS, rows - tile * ROWS), packed + (pair * chunks() + chunk) * chunk_floats(),
+                add_chunk(tiles[tile], std::min<Index>(ROWS, rows - tile * ROWS),
+                          packed + (pair * chunks() + chunk) * chunk_floats(),
                           std::min<Index>(CHUNK, key_count - chunk * CHUNK));
         for (Index row = 0; row < rows; row++) {
             const Tile& tile = tiles[row / ROWS];
@@ -98,6 +107,7 @@ struct FullAttention {
     void run(Team& team) const {
         Index blocks = whole_parts(query_count, BLOCK);
         team.share(images * heads * chunks(), [&](Index item) { pack(item / chunks(), item % chunks()); });
-        team.share(images * heads * blocks, [&](Index item) { attend(item / blocks, item % blocks * BLOCK); });
+        team.share(images * heads * blocks,
+                   [&](Index item) { attend(item / blocks, item % blocks * BLOCK); });
     }
 };

@@ -19,7 +19,8 @@ struct Layer {
     double eps;
 };
 
-static void project(Team& team, const Rows& x, const Projection& by, Finish finish, float* y, Index y_stride) {
+static void project(Team& team, const Rows& x, const Projection& by, Finish finish, float* y,
+                    Index y_stride) {
     for (const Matrix* part = by.parts; part < by.parts + by.count; y += part++->outputs)
         multiply(team, x, *part, finish, y, y_stride);
 }
@@ -48,7 +49,8 @@ EXPORTED Index panel_width() { return PANEL; }
 EXPORTED Index usable_variants() {
 #if defined(__x86_64__)
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
-    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+        !__builtin_cpu_supports("avx512vl"))
         return 2;
     return __builtin_cpu_supports("avx512vnni") ? 4 : 3;
 #else
@@ -58,16 +60,19 @@ EXPORTED Index usable_variants() {
 
 EXPORTED void linear(const Matrix* matrix, const float* x, Index rows, Index width, Index finish, float* y,
                      Index threads) {
-    with_team(threads, [&](Team& team) { multiply(team, {x, rows, width}, *matrix, Finish(finish), y, matrix->outputs); });
+    with_team(threads, [&](Team& team) {
+        multiply(team, {x, rows, width}, *matrix, Finish(finish), y, matrix->outputs);
+    });
 }
 
 EXPORTED void attend_fully(const FullAttention* attention, Index threads) {
     with_team(threads, [&](Team& team) { attention->run(team); });
 }
 
-// `work` has room, for each row, for the larger of the MLP's activations and the attention's inputs and output.
-EXPORTED void run_layer(const Layer* given, float* cache, const Step* step, float* hidden, const float* rotation,
-                        Index rotated_heads, float* work, Index threads) {
+// `work` has room, for each row, for the larger of the MLP's activations and the attention's inputs and
+// output.
+EXPORTED void run_layer(const Layer* given, float* cache, const Step* step, float* hidden,
+                        const float* rotation, Index rotated_heads, float* work, Index threads) {
     const Layer& layer = *given;
     const Heads& heads = layer.heads;
     Index rows = step->rows, width = heads.row_width();
@@ -80,7 +85,8 @@ EXPORTED void run_layer(const Layer* given, float* cache, const Step* step, floa
         });
         attend(team, heads, *step, work, cache, attended);
         project(team, {attended, rows, heads.queries * heads.size}, layer.output, ADD, hidden, layer.hidden);
-        project(team, {hidden, rows, layer.hidden, layer.mlp_norm, eps}, layer.gate_up, STORE, work, 2 * layer.inner);
+        project(team, {hidden, rows, layer.hidden, layer.mlp_norm, eps}, layer.gate_up, STORE, work,
+                2 * layer.inner);
         project(team, {work, rows, layer.inner, nullptr, 0, true}, layer.down, ADD, hidden, layer.hidden);
     });
 }

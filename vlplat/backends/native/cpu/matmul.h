@@ -28,7 +28,8 @@ struct Rows {
 namespace matmul {
 
 constexpr Index TILES = 8, PANELS = 8;  // of a work item, at most
-constexpr Index CACHED_BYTES = (REGISTERS == 32 ? 288 : 128) << 10;  // of inputs, well inside a core's L2 cache
+constexpr Index CACHED_BYTES = (REGISTERS == 32 ? 288 : 128)
+                               << 10;  // of inputs, well inside a core's L2 cache
 
 INLINE void put(FloatChunk& chunk, const float* values) { std::memcpy(&chunk, values, sizeof chunk); }
 
@@ -80,10 +81,11 @@ INLINE void add_rows(Index rows, Arguments... arguments) {
 
 // Inputs `from` to `to` of one panel.
 template <class F>
-void add_panel(const Matrix& matrix, Index panel, Index from, Index to, const typename F::Input* x, Index rows,
-               Floats* sums) {
+void add_panel(const Matrix& matrix, Index panel, Index from, Index to, const typename F::Input* x,
+               Index rows, Floats* sums) {
     Index groups = whole_parts(matrix.depth, matrix.group), group = from / matrix.group;
-    Index tile = whole_parts(rows, whole_parts(rows, F::ROWS));  // even, since a thin one waits on its own sums
+    Index tile =
+        whole_parts(rows, whole_parts(rows, F::ROWS));  // even, since a thin one waits on its own sums
     while (from < to) {
         Index start = from / CHUNK * CHUNK, end = std::min({to, start + CHUNK, (group + 1) * matrix.group});
         const char* weights = matrix.weights + (panel * matrix.depth + from) * F::INPUT_BYTES;
@@ -108,13 +110,15 @@ inline void finish_row(const Matrix& matrix, Index first, Index panels, const Fl
     }
 }
 
-// A work item is a block of rows and a few panels. Each thread packs the block for itself, and so waits for none.
+// A work item is a block of rows and a few panels. Each thread packs the block for itself, and so waits for
+// none.
 template <class F>
 void run(Team& team, const Rows& x, const Matrix& matrix, Finish finish, float* y, Index y_stride) {
     using Input = typename F::Input;
     Index block = std::min(x.count, TILES * F::ROWS), blocks = whole_parts(x.count, block);
     Index panels = whole_parts(matrix.outputs, PANEL), chunks = whole_parts(matrix.depth, CHUNK);
-    Index wide = std::clamp<Index>(panels * blocks / (8 * team.size()), 1, PANELS), strips = whole_parts(panels, wide);
+    Index wide = std::clamp<Index>(panels * blocks / (8 * team.size()), 1, PANELS),
+          strips = whole_parts(panels, wide);
     Index deep = CHUNK * std::max<Index>(1, CACHED_BYTES / (block * sizeof(Input)));
 
     size_t line_bytes = 4 * (x.width + matrix.depth + LANES), sums_bytes = 4 * wide * block * PANEL;
@@ -125,7 +129,8 @@ void run(Team& team, const Rows& x, const Matrix& matrix, Finish finish, float* 
     team.share(blocks * strips, [&](Index item) {
         Index top = item / strips * block, rows = std::min(block, x.count - top);
         Index first = item % strips * wide, count = std::min(wide, panels - first);
-        for (Index row = 0; held != top && row < rows; row++) pack_row(x, top + row, matrix, line, packed + row, rows);
+        for (Index row = 0; held != top && row < rows; row++)
+            pack_row(x, top + row, matrix, line, packed + row, rows);
         held = top;
         std::fill_n(sums, 2 * count * rows, Floats{});
         for (Index from = 0; from < matrix.depth; from += deep)
@@ -140,7 +145,8 @@ void run(Team& team, const Rows& x, const Matrix& matrix, Finish finish, float* 
 }  // namespace matmul
 
 // Every thread of the team calls it.
-inline void multiply(Team& team, const Rows& x, const Matrix& matrix, Finish finish, float* y, Index y_stride) {
+inline void multiply(Team& team, const Rows& x, const Matrix& matrix, Finish finish, float* y,
+                     Index y_stride) {
     using matmul::run;
     constexpr decltype(&run<Float32>) ways[] = {run<Float32>, run<BFloat16>, run<Float16>,
                                                 run<Int8>,    run<Int4>,     run<Integers>};

@@ -11,7 +11,7 @@
 // Each thread goes through its own run of items, so that it reads memory in order, and then helps the others:
 // on a small machine, one of them has often lost its core to the gateway.
 class Team {
-   public:
+public:
     explicit Team(int threads) : cursors_(threads) {}
 
     Index size() const { return cursors_.size(); }
@@ -31,7 +31,7 @@ class Team {
 #pragma omp barrier
     }
 
-   private:
+private:
     struct alignas(128) Cursor {
         std::atomic<Index> taken[2] = {};
         Index round = 0;

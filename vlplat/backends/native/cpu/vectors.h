@@ -70,8 +70,12 @@ INLINE float fold(Floats x, Join join) {
     return join(join(four[0], four[2]), join(four[1], four[3]));
 }
 
-INLINE float sum_of(Floats x) { return fold(x, [](auto a, auto b) { return a + b; }); }
-INLINE float largest_of(Floats x) { return fold(x, [](auto a, auto b) { return a > b ? a : b; }); }
+INLINE float sum_of(Floats x) {
+    return fold(x, [](auto a, auto b) { return a + b; });
+}
+INLINE float largest_of(Floats x) {
+    return fold(x, [](auto a, auto b) { return a > b ? a : b; });
+}
 
 // Added to a small number, it rounds that to an integer, and leaves the integer in the lowest bits.
 constexpr float ROUNDER = 0x1.8p23f;
@@ -81,19 +85,21 @@ INLINE Floats exponential(Floats x) {
     Floats capped = x > 88.0f ? splat(88.0f) : x;
     Floats rounded = capped * 1.44269504f + ROUNDER, n = rounded - ROUNDER;
     Floats r = capped - n * 0.693145752f - n * 1.42860682e-6f, series = splat(1.0f / 5040);
-    UNROLLED for (float factorial : {720.0f, 120.0f, 24.0f, 6.0f, 2.0f, 1.0f, 1.0f})
-        series = series * r + 1 / factorial;
+    UNROLLED for (float factorial : {720.0f, 120.0f, 24.0f, 6.0f, 2.0f, 1.0f, 1.0f}) series =
+        series * r + 1 / factorial;
     return x < -87.0f ? Floats{} : series * (Floats)(((Words)rounded + 127) << 23);
 }
 
 INLINE Floats silu(Floats x) { return x / (1 + exponential(-x)); }
-INLINE Floats tanh_gelu(Floats x) { return x / (1 + exponential(x * (-1.59576912f - 0.0713548163f * x * x))); }
+INLINE Floats tanh_gelu(Floats x) {
+    return x / (1 + exponential(x * (-1.59576912f - 0.0713548163f * x * x)));
+}
 
 // With formula 7.1.26 of Abramowitz and Stegun for erfc, whose error is under 1.5e-7.
 INLINE Floats exact_gelu(Floats x) {
     Floats z = larger(x, -x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z), series = splat(1.061405429f);
-    UNROLLED for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
-        series = series * t + term;
+    UNROLLED for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series =
+        series * t + term;
     Floats tail = 0.5f * series * t * exponential(-z * z);
     return x * (x > 0.0f ? 1 - tail : tail);
 }
