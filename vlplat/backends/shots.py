@@ -97,6 +97,8 @@ class ShotPlanner:
             )
             for index, group in enumerate(groups)
         ]
+        if self.form.joined:
+            return shots, [""] * (len(shots) + 1)
         return shots, self.form.texts([shot.seconds for shot in shots], duration)
 
     def _limited(self, shot: Shot, count: int, sharers: int, image_budget: int | None) -> Shot:

@@ -29,7 +29,7 @@ class VideoForm:
     step_tokens: int | None = None  # where the model was trained on steps of one size
 
     def texts(self, steps: Sequence[Sequence[float]], duration: float) -> list[str]:
-        """What stands before each step, given by its frames' seconds, and after the last."""
+        """What stands before each step, given by its frames' seconds, and after the last. Unless `joined`."""
         return [*(f"Frame at {seconds:.1f} s: " for (seconds,) in steps), ""]
 
     def prepare(

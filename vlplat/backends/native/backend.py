@@ -38,7 +38,7 @@ class NativeBackend(Backend):
         return blueprint_sizes(blueprint, subject.files, subject.scheme) | {
             "batches": True,
             "splits": True,
-            "quantizes": True,
+            "quantizes": cls.quantizes,
             "vision_matrices": blueprint.vision_matrices(),
             "narrow_matrices": narrow and is_built(),
             "narrow_embeddings": narrow and blueprint.narrow_embeddings,

@@ -19,9 +19,6 @@ class PooledVideo(VideoForm):
         self._pooled = math.ceil(math.isqrt(tile_tokens) / 2) ** 2
         self.step_tokens = self._pooled
 
-    def texts(self, steps: Sequence[Sequence[float]], duration: float) -> list[str]:
-        return [""] * (len(steps) + 1)
-
     def prepare(
         self, prompter: Prompter, key: str, frames: Sequence[Image], limit: int, place: Place
     ) -> tuple[ImageLayout, Tensors]:

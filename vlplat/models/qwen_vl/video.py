@@ -40,9 +40,6 @@ class PositionedVideo(StampedVideo):
         super().__init__(frames_together)
         self._rate = positions_a_second
 
-    def texts(self, steps: Sequence[Sequence[float]], duration: float) -> list[str]:
-        return [""] * (len(steps) + 1)
-
     def prepare(
         self, prompter: Prompter, key: str, frames: Sequence[Image], limit: int, place: Place
     ) -> tuple[ImageLayout, Tensors]:
