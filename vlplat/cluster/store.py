@@ -4,6 +4,7 @@ import logging
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -13,6 +14,7 @@ from vlplat.protocol.cluster import ModelEvent
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.keys import KeyInfo
 from vlplat.protocol.models import Launch, LaunchOptions
+from vlplat.protocol.overview import Crash
 
 logger = logging.getLogger(__name__)
 
@@ -126,6 +128,17 @@ class Store:
     def events(self, model: str) -> list[ModelEvent]:
         rows = self._db.execute("SELECT event FROM events WHERE model = ? ORDER BY id", (model,))
         return [ModelEvent.model_validate_json(event) for (event,) in rows]
+
+    def crashes(self, count: int) -> list[Crash]:
+        """The newest first. A replica that was stopped, or refused a launch, did not crash."""
+        rows = self._db.execute("SELECT model, event FROM events ORDER BY id DESC").fetchall()
+        events = ((model, ModelEvent.model_validate_json(event)) for model, event in rows)
+        found = (
+            Crash(model=model, **event.model_dump())
+            for model, event in events
+            if event.replica_id and (event.exit or {}).get("cause") not in ("stopped", "refused")
+        )
+        return list(islice(found, count))
 
     def close(self) -> None:
         self._db.close()

@@ -12,6 +12,7 @@ from vlplat.cluster.joining import WORKER
 from vlplat.cluster.keyring import Keyring
 from vlplat.cluster.reconciler import Reconciler, Start, Stop
 from vlplat.cluster.route_book import RouteBook
+from vlplat.cluster.stock import describe_catalogue
 from vlplat.cluster.store import Store
 from vlplat.cluster.waiting import AwakeClock, Signal
 from vlplat.models.registry import load_registry
@@ -20,13 +21,15 @@ from vlplat.protocol.cluster import Heartbeat, ModelEvent, RouteUpdate, Vitals
 from vlplat.protocol.errors import VlplatError, launch_error
 from vlplat.protocol.keys import KeyInfo, KeyRole, NewKey
 from vlplat.protocol.models import Launch, LaunchOptions, ModelInfo, Progress, ReplicaInfo, check_name
+from vlplat.protocol.overview import Catalogue, Crash
 from vlplat.protocol.placement import Device, Plan
 
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
 _JOIN_SECONDS = 8.0  # that a launch waits for a first worker
-_MOST_ASKED = 8  # workers, for a plan or a log
+_MOST_ASKED = 8  # workers, for a plan, a log or the catalogue
+_CRASHES_SHOWN = 50
 
 
 class Supervisor:
@@ -126,6 +129,13 @@ class Supervisor:
         if not (events := self._store.events(name)):
             self._reconciler.find(name)
         return events
+
+    async def crashes(self) -> list[Crash]:
+        return self._store.crashes(_CRASHES_SHOWN)
+
+    async def catalogue(self) -> Catalogue:
+        stocks = await self._ask_each(list(self._reconciler.workers)[:_MOST_ASKED], "stock")
+        return describe_catalogue(stocks.values())
 
     async def keys(self) -> list[KeyInfo]:
         return self._keyring.describe()

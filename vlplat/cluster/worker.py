@@ -8,6 +8,7 @@ from vlplat import logs
 from vlplat.cluster.joining import JoinRefusedError, SupervisorLink
 from vlplat.cluster.machine import Machine
 from vlplat.cluster.replica_process import ReplicaProcess
+from vlplat.cluster.stock import Stock, take_stock
 from vlplat.protocol import settings
 from vlplat.protocol.cluster import Heartbeat
 from vlplat.protocol.errors import VlplatError
@@ -69,6 +70,9 @@ class Worker:
 
     async def plan(self, source: str, options: LaunchOptions, assumed: list[Device]) -> Plan:
         return await self._machine.planner.plan(source, options, assumed)
+
+    async def stock(self) -> Stock:
+        return await asyncio.to_thread(take_stock)
 
     async def read_log(self, name: str, lines: int) -> str | None:
         path = settings.model_log(name)

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vlplat.cluster.joining import JOIN_PATH
 from vlplat.cluster.route_table import RouteTable
+from vlplat.gateway.dashboard import is_dashboard
 from vlplat.gateway.errors import error_response
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
@@ -47,6 +48,8 @@ class Access:
 
     async def check(self, method: str, path: str, headers: Headers) -> None:
         if (needed := role_needed(method, path)) is None or self._is_owner(path, headers):
+            return
+        if self.needs_key and is_dashboard(method, path):  # the page asks for the key
             return
         given = hash_key(_key_in(headers, path))
         if given != self._own_key and not self._table.is_known:  # if the keys cannot be had, nobody is let in

@@ -11,11 +11,13 @@ from vlplat.cluster.router import Router
 from vlplat.gateway import docs_page, openapi
 from vlplat.gateway.access import Access, AccessGuard
 from vlplat.gateway.chat import chat_routes
+from vlplat.gateway.dashboard import dashboard_routes
 from vlplat.gateway.errors import handle_errors
 from vlplat.gateway.keys import key_routes
 from vlplat.gateway.metrics import Metrics
 from vlplat.gateway.models import model_routes
 from vlplat.gateway.operations import Doorway, operation_routes
+from vlplat.gateway.overview import overview_routes
 from vlplat.gateway.placement import placement_routes
 from vlplat.media.fetch import Fetcher
 
@@ -34,8 +36,10 @@ def create_app(
     app.include_router(chat_routes(router, fetcher, metrics))
     app.include_router(model_routes(supervisor, router))
     app.include_router(placement_routes(supervisor))
+    app.include_router(overview_routes(supervisor))
     app.include_router(key_routes(supervisor, router.table, access))
     app.include_router(operation_routes(supervisor, router, metrics, doorway, stop))
+    app.include_router(dashboard_routes())
     description = functools.cache(lambda: openapi.describe(app))
 
     @app.get("/openapi.json", include_in_schema=False)
