@@ -3,7 +3,7 @@
 import asyncio
 
 from vlplat.cli.terminal import print_json, print_table, progress_display, say
-from vlplat.client.wire import model_ref
+from vlplat.client.launching import model_ref
 from vlplat.models.download import obtain
 from vlplat.models.hub import cached_folder
 from vlplat.models.registry import load_registry

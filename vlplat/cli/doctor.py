@@ -8,7 +8,6 @@ from typing import Any
 
 from vlplat.cli import local_server
 from vlplat.cli.terminal import print_json, print_table, printable
-from vlplat.client.client import Client
 from vlplat.cluster.devices import cuda_variables
 from vlplat.cluster.ledger import Ledger
 from vlplat.cluster.planning import ask_helper
@@ -71,13 +70,13 @@ def _examine_devices(report: dict[str, Any], problems: list[str]) -> None:
 
 
 def _examine_server(report: dict[str, Any], problems: list[str]) -> None:
-    with Client() as client:
+    with local_server.connect() as client:
         if not local_server.is_running(client):
             report["versions"]["server"] = "not running"
             if not local_server.is_local(client):
                 problems.append("No server answers at VLPLAT_ENDPOINT. Start it, or mend the variable.")
             return
-        running = report["versions"]["server"] = client._call("GET", "/health").json()["version"]
+        running = report["versions"]["server"] = client.health().version
         if running != report["versions"].get("vlplat"):
             problems.append(f"The server runs vlplat {running}. Run `vlplat shutdown`, and launch again.")
         report["models"] = [model.model_dump(exclude={"source"}) for model in client.list_models()]

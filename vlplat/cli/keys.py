@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import quote
 
 import typer
 
@@ -14,7 +13,6 @@ from vlplat.protocol.errors import VlplatError
 if TYPE_CHECKING:
     from vlplat.client.client import Client
     from vlplat.cluster.keyring import Keyring
-    from vlplat.protocol.keys import KeyInfo, KeyRole, NewKey
 
 app = typer.Typer(help="Make, list and revoke API keys.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -77,42 +75,31 @@ def revoke(
 
 
 class _ServersKeyring:
-    def __init__(self, client: "Client", headers: dict[str, str]) -> None:
-        self._client, self._headers = client, headers
+    """A client under the names that `Keyring` has."""
 
-    def describe(self) -> "list[KeyInfo]":
-        from vlplat.protocol.keys import KeyInfo
-
-        return [
-            KeyInfo(**info) for info in self._client._call("GET", "/v1/keys", headers=self._headers).json()
-        ]
-
-    def create(self, name: str, role: "KeyRole") -> "NewKey":
-        from vlplat.protocol.keys import NewKey
-
-        reply = self._client._call("POST", "/v1/keys", {"name": name, "role": role}, headers=self._headers)
-        return NewKey(**reply.json())
+    def __init__(self, client: "Client") -> None:
+        self._client, self.describe, self.create = client, client.list_keys, client.create_key
 
     def revoke(self, name: str, allow_keyless: bool) -> None:
-        path = f"/v1/keys/{quote(name, safe='').replace('.', '%2E')}"
-        self._client._call("DELETE", path, params={"allow_keyless": allow_keyless}, headers=self._headers)
+        self._client.revoke_key(name, allow_keyless=allow_keyless)
 
 
 @contextmanager
 def _keyring() -> "Iterator[Keyring | _ServersKeyring]":
     """The running server's; or, where the endpoint is local and none runs, the home's."""
     from vlplat.cli import local_server
-    from vlplat.client.client import Client
     from vlplat.cluster.identity import known_cluster_token, sole_supervisor
     from vlplat.cluster.keyring import Keyring
     from vlplat.cluster.store import Store
     from vlplat.protocol.keys import OWNER_HEADER, owner_proof
 
-    with Client() as client:
+    with local_server.connect() as client:
         is_local = local_server.is_local(client)
-        if is_local and not local_server.is_running(client):
-            with sole_supervisor(), closing(Store(settings.state_database())) as store:
-                yield Keyring(store)
-        else:
-            token = known_cluster_token() if is_local else None
-            yield _ServersKeyring(client, {OWNER_HEADER: owner_proof(token)} if token else {})
+        is_stopped = is_local and not local_server.is_running(client)
+    if is_stopped:
+        with sole_supervisor(), closing(Store(settings.state_database())) as store:
+            yield Keyring(store)
+    else:
+        token = known_cluster_token() if is_local else None
+        with local_server.connect({OWNER_HEADER: owner_proof(token)} if token else None) as client:
+            yield _ServersKeyring(client)

@@ -6,8 +6,7 @@ from typing import Any
 
 from vlplat.cli import local_server
 from vlplat.cli.terminal import naming_flags, print_json, progress_display, say
-from vlplat.client.client import Client
-from vlplat.client.wire import model_ref
+from vlplat.client.launching import model_ref
 from vlplat.models.registry import load_registry
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
@@ -15,15 +14,15 @@ from vlplat.protocol.models import ModelInfo
 
 
 def launch(ref: str, name: str | None, options: dict[str, Any], as_json: bool) -> None:
-    with Client() as client:
+    with local_server.connect() as client:
         if not local_server.is_running(client) and local_server.is_local(client):
             load_registry().resolve(model_ref(ref))  # a misspelt name should leave no server behind
             local_server.start(client)
         with naming_flags():
-            name = client._start_launch(ref, name, options)
+            name = client.start_launch(ref, name=name, **options)
         try:
             with progress_display(name) as show:
-                model = client._wait_ready(name, show)
+                model = client.wait_ready(name, on_progress=show)
         except KeyboardInterrupt:
             say(f"The launch goes on in the server. `vlplat terminate {shlex.quote(name)}` cancels it.")
             raise

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from vlplat import logs, system
@@ -14,12 +15,18 @@ _START_SECONDS = 120.0
 _PATHS = ("VLPLAT_HOME", "HF_HOME", "HF_HUB_CACHE")
 
 
+def connect(headers: Mapping[str, str] | None = None) -> Client:
+    """Whoever manages a server wants to hear at once that it cannot serve, so nothing is retried."""
+    return Client(max_retries=0, headers=headers)
+
+
 def is_running(client: Client) -> bool:
     try:
-        is_ours = client._call("GET", "/health", timeout=30).json()["service"] == "vlplat"
+        with Client(client.endpoint, max_retries=0, timeout=30) as impatient:
+            is_ours = impatient.health().service == "vlplat"
     except UnreachableError:
         return False
-    except (VlplatError, ValueError, LookupError, TypeError):
+    except VlplatError:
         is_ours = False
     if not is_ours:
         raise VlplatError(

@@ -5,8 +5,6 @@ import time
 from vlplat import system
 from vlplat.cli import local_server
 from vlplat.cli.terminal import print_json, print_table, printable, say
-from vlplat.client.client import Client
-from vlplat.client.wire import model_path
 from vlplat.logs import read_tail
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
@@ -16,7 +14,7 @@ _STOP_SECONDS = 30.0
 
 
 def list_models(as_json: bool) -> None:
-    with Client() as client:
+    with local_server.connect() as client:
         models = client.list_models()
     if as_json:
         print_json([model.model_dump() for model in models])
@@ -47,16 +45,16 @@ def _row(model: ModelInfo) -> list[str]:
 
 
 def terminate(name: str) -> None:
-    with Client() as client:
+    with local_server.connect() as client:
         client.terminate(name)
     say(f"Terminated {name}.")
 
 
 def logs(name: str | None, lines: int) -> None:
-    with Client() as client:
+    with local_server.connect() as client:
         # Logs matter most when the server is down, and a local one's are on this disk.
         if name is not None and (not local_server.is_local(client) or local_server.is_running(client)):
-            text = client._call("GET", model_path(name, f"/logs?lines={lines}")).text
+            text = client.logs(name, lines)
         else:
             path = settings.server_log() if name is None else settings.model_log(check_name(name))
             if not path.exists():
@@ -68,38 +66,36 @@ def logs(name: str | None, lines: int) -> None:
 
 
 def scale(name: str, replicas: int) -> None:
-    with Client() as client:
-        model = ModelInfo.model_validate(
-            client._call("PATCH", model_path(name), {"replicas": replicas}).json()
-        )
+    with local_server.connect() as client:
+        model = client.scale(name, replicas)
     say(f"{name} has {model.ready_replicas} replica{'s' * (model.ready_replicas != 1)}.")
 
 
 def events(name: str, as_json: bool) -> None:
-    with Client() as client:
-        found = client._call("GET", model_path(name, "/events")).json()
+    with local_server.connect() as client:
+        found = client.events(name)
     if as_json:
-        print_json(found)
+        print_json([event.model_dump() for event in found])
         return
     for event in found:
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["event_ts"]))
-        where = f" [{event['replica_id'][:6]} on {event['worker']}]" if event["replica_id"] else ""
-        print(printable(f"{when} {event['event_type']}{where} {event['event_content']}"))
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.event_ts))
+        where = f" [{event.replica_id[:6]} on {event.worker}]" if event.replica_id else ""
+        print(printable(f"{when} {event.event_type}{where} {event.event_content}"))
 
 
 def shutdown(keep: bool) -> None:
-    with Client() as client:
+    with local_server.connect() as client:
         if not local_server.is_running(client):
             say(f"No server is running at {client.endpoint}.")
             return
-        pid = client._call("DELETE", "/v1/clusters", params={"keep": keep}).json().get("pid")
+        pid = client.shutdown(keep=keep)
         deadline = time.monotonic() + _STOP_SECONDS
         while local_server.is_running(client):
             if time.monotonic() > deadline:
                 raise VlplatError(f"The server at {client.endpoint} still answers. See `vlplat logs`.")
             time.sleep(0.1)
         # Its replicas may still be draining, and until it has gone no other can have its home.
-        server = system.vlplat_process(pid) if pid and local_server.is_local(client) else []
+        server = system.vlplat_process(pid) if local_server.is_local(client) else []
         if not system.wait_for_ends(server, settings.drain_timeout() + _STOP_SECONDS):
             raise VlplatError(f"The server, process {pid}, has not ended. See `vlplat logs`.")
     say("The server has stopped.")

@@ -8,8 +8,7 @@ from rich.text import Text
 
 from vlplat.cli import local_server
 from vlplat.cli.terminal import naming_flags, print_json, printable
-from vlplat.client.client import Client
-from vlplat.client.wire import launch_body
+from vlplat.client.launching import launch_body
 from vlplat.cluster.ledger import Ledger
 from vlplat.cluster.planning import Planner
 from vlplat.models.registry import load_registry
@@ -31,12 +30,12 @@ _PARTS = {  # a character and a colour for each, so that the bar reads without c
 
 def plan(ref: str, options: dict[str, Any], assume: str | None, as_json: bool) -> bool:
     """Returns whether it fits."""
-    body = launch_body(ref, None, options)
-    with Client() as client, naming_flags():
+    with local_server.connect() as client, naming_flags():
         # A server knows what its models have reserved.
         if assume is None and (not local_server.is_local(client) or local_server.is_running(client)):
-            made = Plan.model_validate(client._call("POST", "/v1/plan", body).json())
+            made = client.plan(ref, **options)
         else:
+            body = launch_body(ref, None, options)
             source = load_registry().resolve(body["model_name"]).location
             checked = validate({name: body[name] for name in options if name != "replicas"}, LaunchOptions)
             assumed = [] if assume is None else parse_assumed(assume)

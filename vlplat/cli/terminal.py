@@ -4,14 +4,11 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
-from rich import progress as bars
-from rich.console import Console
-
+from vlplat.client.progress import describe_progress, launch_bar, on_terminal
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import LaunchOptions, Progress
-from vlplat.protocol.sizes import format_size
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -53,29 +50,15 @@ def naming_flags() -> Iterator[None]:
 @contextmanager
 def progress_display(name: str) -> Iterator[Callable[[Progress], None]]:
     """A live bar on a terminal; elsewhere, a line for each stage and each tenth of a download."""
-    console = Console(stderr=True)
-    columns = (
-        bars.SpinnerColumn(),
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.TimeElapsedColumn(),
-    )
     last_line: object = None
-    with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(name, total=1.0)
 
-        def show(state: Progress) -> None:
-            nonlocal last_line
-            text, share, tenth = f"{name}: {state.stage}", state.progress, -1
-            if state.stage == "downloading" and not state.total_bytes:
-                text = f"{name}: waiting for another download of it"
-            elif state.stage == "downloading":
-                share = state.downloaded_bytes / state.total_bytes
-                text += f" {format_size(state.downloaded_bytes)} of {format_size(state.total_bytes)}"
-                tenth = int(share * 10)
-            bar.update(task, description=text, completed=min(share, 0.999))  # a finished bar stops its clock
-            if bar.disable and state.stage not in ("pending", "ready") and last_line != (state.stage, tenth):
-                last_line = (state.stage, tenth)
-                say(text)
+    def show(state: Progress) -> None:
+        nonlocal last_line
+        text, share = describe_progress(name, state)
+        line = (state.stage, int(share * 10) if state.stage == "downloading" and state.total_bytes else -1)
+        if state.stage not in ("pending", "ready") and line != last_line:
+            last_line = line
+            say(text)
 
-        yield show
+    with launch_bar(name) if on_terminal() else nullcontext(show) as display:
+        yield display

@@ -20,7 +20,6 @@ from vlplat.gateway.errors import error_response
 from vlplat.gateway.metrics import Meter, Metrics
 from vlplat.gateway.openai_reply import ReplyShapes, count_reply
 from vlplat.gateway.openai_request import ChatBody
-from vlplat.gateway.openai_shapes import Chunk, Completion, Count
 from vlplat.gateway.openapi import streams, takes
 from vlplat.gateway.translate import translate
 from vlplat.gateway.validation import read_body
@@ -28,6 +27,7 @@ from vlplat.media.fetch import Fetcher
 from vlplat.protocol.chat import ChatRequest, Delta, Event, Failed, Finished
 from vlplat.protocol.cluster import Route
 from vlplat.protocol.errors import VlplatError, as_error, error_body
+from vlplat.protocol.openai_shapes import Chunk, Completion, Count
 
 logger = logging.getLogger(__name__)
 
@@ -178,7 +178,7 @@ class CountResponse(ChatResponse):
         assert isinstance(end, Finished) and self._meter
         self._meter.outcome = "counted"
         now = self._router.table.routes.get(self._chat.model, route)  # it may have been asleep
-        return count_reply(end, now.info.context_length or 0)
+        return count_reply(end, now.info.context_length or 0).model_dump()
 
 
 def _data(payload: object) -> str:

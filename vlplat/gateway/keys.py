@@ -1,7 +1,6 @@
 """The routes about API keys."""
 
 from fastapi import APIRouter, Request
-from typing_extensions import TypedDict
 
 from vlplat.cluster.joining import SupervisorLink
 from vlplat.cluster.route_table import RouteTable
@@ -9,15 +8,12 @@ from vlplat.gateway.access import Access
 from vlplat.gateway.openapi import takes
 from vlplat.gateway.validation import Body, read_body
 from vlplat.protocol.keys import KeyInfo, KeyRole, NewKey
+from vlplat.protocol.views import AuthProbe
 
 
 class KeyBody(Body):
     name: str
     role: KeyRole = "chat"
-
-
-class AuthProbe(TypedDict):
-    auth: bool
 
 
 def key_routes(supervisor: SupervisorLink, table: RouteTable, access: Access) -> APIRouter:

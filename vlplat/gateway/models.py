@@ -1,12 +1,11 @@
 """The routes that launch, describe and terminate models. Field names follow Xinference's."""
 
 import asyncio
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import PlainTextResponse
 from pydantic import AliasChoices, Field, GetJsonSchemaHandler
-from typing_extensions import TypedDict
 
 from vlplat.cluster.joining import SupervisorLink
 from vlplat.cluster.router import Router
@@ -15,9 +14,9 @@ from vlplat.gateway.validation import Body, read_body
 from vlplat.gateway.xinference import XinferenceFields
 from vlplat.protocol.cluster import ModelEvent
 from vlplat.protocol.errors import VlplatError, launch_error
-from vlplat.protocol.models import LaunchOptions, ModelInfo, Progress, ReplicaInfo, Status
-from vlplat.protocol.placement import Plan
+from vlplat.protocol.models import LaunchOptions, ModelInfo, Progress, ReplicaInfo
 from vlplat.protocol.validation import validate
+from vlplat.protocol.views import Launched, ModelList, ReplicaView
 
 LogLines = Annotated[int, Query(ge=1, le=10**9)]
 
@@ -47,25 +46,6 @@ class LaunchBody(XinferenceFields):
 
 class ScaleBody(Body):
     replicas: ReplicaCount
-
-
-class Launched(TypedDict):
-    model_uid: str
-
-
-class ModelList(TypedDict):
-    object: Literal["list"]
-    data: list[ModelInfo]
-
-
-class ReplicaView(TypedDict):
-    replica_id: str
-    worker: str
-    status: Status
-    pid: int | None
-    device_map: dict[str, str]
-    plan: Plan | None
-    stats: dict[str, int]
 
 
 def model_routes(supervisor: SupervisorLink, router: Router) -> APIRouter:

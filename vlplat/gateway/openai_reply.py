@@ -4,9 +4,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from vlplat.gateway import openai_shapes as shapes
 from vlplat.gateway.openai_request import ChatBody
 from vlplat.media.boxes import find_marks, in_original
+from vlplat.protocol import openai_shapes as shapes
 from vlplat.protocol.chat import CallPiece, Delta, Finished, Token
 from vlplat.protocol.media import Seen
 
@@ -139,13 +139,13 @@ class ReplyShapes:
 
 
 def count_reply(end: Finished, context: int) -> shapes.Count:
-    return {
-        "prompt_tokens": end.prompt_tokens,
-        "image_tokens": end.image_tokens,
-        "context_length": context,
-        "fits": end.prompt_tokens < context,
-        "images": list(map(_shown, end.seen)),
-    }
+    return shapes.Count(
+        prompt_tokens=end.prompt_tokens,
+        image_tokens=end.image_tokens,
+        context_length=context,
+        fits=end.prompt_tokens < context,
+        images=list(map(_shown, end.seen)),
+    )
 
 
 def _token(token: Token) -> shapes.Alternative:

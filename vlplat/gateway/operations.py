@@ -17,6 +17,7 @@ from vlplat.cluster.joining import JOIN_PATH, PROOF_HEADER, PROTOCOL, Supervisor
 from vlplat.cluster.router import Router
 from vlplat.gateway.metrics import Metrics
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.views import Health, Stopping, WorkerView
 
 
 @dataclass(frozen=True)
@@ -28,25 +29,8 @@ class Doorway:
     port: int
 
 
-class Health(TypedDict):
-    status: str
-    service: str
-    version: str
-
-
 class Readiness(TypedDict):
     status: str
-
-
-class WorkerView(TypedDict):
-    name: str
-    address: str
-    models: list[str]
-
-
-class Stopping(TypedDict):
-    result: bool
-    pid: int
 
 
 def operation_routes(
@@ -61,7 +45,7 @@ def operation_routes(
     @routes.get("/health")
     async def health() -> Health:
         """Whether the gateway answers."""
-        return {"status": "ok", "service": "vlplat", "version": release}
+        return Health(status="ok", service="vlplat", version=release)
 
     @routes.get("/ready")
     async def ready(model: str | None = None) -> Readiness:

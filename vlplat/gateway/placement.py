@@ -9,14 +9,11 @@ from vlplat.gateway.models import LaunchBody
 from vlplat.gateway.openapi import takes
 from vlplat.gateway.validation import read_body
 from vlplat.protocol.placement import Device, Plan, parse_assumed
+from vlplat.protocol.views import WorkerDevice
 
 
 class PlanBody(LaunchBody):
     assume: str | None = None
-
-
-class WorkerDevice(Device):
-    worker: str
 
 
 def placement_routes(supervisor: SupervisorLink) -> APIRouter:

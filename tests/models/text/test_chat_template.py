@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.local import LocalModel, prompter_of, rendered, request, says
 from tests.support.photos import photo
-from vlplat.client.wire import launch_body
+from vlplat.client.launching import launch_body
 from vlplat.protocol.errors import VlplatError
 
 CAT = photo("chelsea", (200, 120))

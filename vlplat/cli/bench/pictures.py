@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image, ImageChops, ImageDraw, ImageOps
 
-from vlplat.client.wire import Json
+from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import VlplatError
 
 _DRAWN_SIZE = (1024, 512)

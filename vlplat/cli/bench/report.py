@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from vlplat.cli.bench.answer import Answer
 from vlplat.cli.terminal import print_table
-from vlplat.client.wire import Json
+from vlplat.protocol.chat import Json
 
 _RANKS = (50, 90, 99)
 _HEADER = (

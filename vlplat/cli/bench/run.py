@@ -11,7 +11,7 @@ from vlplat.cli.bench.pictures import Pictures
 from vlplat.cli.bench.target import Target
 from vlplat.cli.bench.workloads import WORKLOADS, Load, image_turn, text_turn
 from vlplat.cli.terminal import print_json, printable, say
-from vlplat.client.wire import Json
+from vlplat.protocol.chat import Json
 
 _WARM_UP_TOKENS = 8
 _LEAST_REQUESTS = 6

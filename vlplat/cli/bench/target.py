@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import httpx
 
 from vlplat.cli.bench.answer import Answer, quote_error
-from vlplat.client.wire import Json
 from vlplat.protocol import settings
+from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import UnreachableError, VlplatError
 
 _TIMEOUT = httpx.Timeout(600.0, connect=10.0)  # of silence: a crowd on a CPU waits long for its first tokens

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from vlplat.cli.bench.answer import Answer
 from vlplat.cli.bench.pictures import Pictures
 from vlplat.cli.bench.target import Target
-from vlplat.client.wire import Json
+from vlplat.protocol.chat import Json
 
 _OPENING = "Go through this picture from left to right, and say everything that is in it."
 _QUESTIONS = (

@@ -2,6 +2,7 @@
 
 from typing import Literal, NotRequired
 
+from pydantic import BaseModel
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from vlplat.protocol.chat import FinishReason
@@ -127,7 +128,7 @@ class Chunk(Head):
     images: NotRequired[list[ShownImage]]
 
 
-class Count(TypedDict):
+class Count(BaseModel):
     prompt_tokens: int
     image_tokens: int
     context_length: int

@@ -1,0 +1,145 @@
+"""The client for asyncio."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing, closing
+from typing import Any, Literal, Self, TypeVar, overload
+
+import httpx
+
+from vlplat.client import errors, many
+from vlplat.client.conversation import AsyncConversation
+from vlplat.client.question import ImageSource, Prompt, Question
+from vlplat.client.reply import Parsed, Reply, read_stream_line
+from vlplat.client.routes import Routes
+from vlplat.client.schema import Schema
+from vlplat.client.steps import Pause, Send, Steps, Work
+from vlplat.protocol.errors import VlplatError
+
+T = TypeVar("T")
+
+
+class AsyncClient(Routes):
+    """`Client`'s calls as coroutines. Cancelling one cancels its request. It is bound to no event loop."""
+
+    _is_async = True
+
+    def _open(self) -> None:
+        self._pools: dict[asyncio.AbstractEventLoop, httpx.AsyncClient] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        if http := self._pools.pop(asyncio.get_running_loop(), None):
+            await http.aclose()
+
+    async def chat(
+        self,
+        model: str,
+        prompt: Prompt,
+        *,
+        images: Sequence[ImageSource] = (),
+        schema: Schema[Parsed] | None = None,
+        **options: Any,
+    ) -> Reply[Parsed]:
+        """`prompt` is a question or OpenAI messages. Options: `system`, `detail` and the chat route's."""
+        question = Question.of(model, prompt, images=images, schema=schema, **options)
+        return await self._run(self._chat(question))
+
+    async def stream(
+        self, model: str, prompt: Prompt, *, images: Sequence[ImageSource] = (), **options: Any
+    ) -> AsyncGenerator[str, None]:
+        """As `chat`, but gives the text as it comes. Closing the iterator cancels the request."""
+        question = Question.of(model, prompt, images=images, **options)
+        async with aclosing(await self._run(self._open_stream(question))) as response:
+            try:
+                async for line in response.aiter_lines():
+                    if (text := read_stream_line(line)) is None:
+                        return
+                    if text:
+                        yield text
+            except httpx.RequestError as error:
+                raise errors.broken_off(self.endpoint, error) from error
+        raise errors.broken_off(self.endpoint)
+
+    @overload
+    async def chat_many(
+        self,
+        model: str,
+        requests: Iterable[many.Request],
+        *,
+        return_errors: Literal[False] = ...,
+        **options: Any,
+    ) -> list[Reply[Any]]: ...
+    @overload
+    async def chat_many(
+        self, model: str, requests: Iterable[many.Request], *, return_errors: bool, **options: Any
+    ) -> list[Reply[Any] | VlplatError]: ...
+    async def chat_many(
+        self,
+        model: str,
+        requests: Iterable[many.Request],
+        *,
+        concurrency: int = many.CONCURRENCY,
+        return_errors: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        """Each request is a prompt, or a dict of `chat`'s arguments. The replies come in the same order."""
+        questions = many.questions(model, requests, concurrency, options)
+        places = asyncio.Semaphore(concurrency)
+
+        async def answer(question: Question) -> Reply[Any] | VlplatError:
+            async with places:
+                return await self._run(self._answer(question, return_errors))
+
+        answers = [asyncio.create_task(answer(question)) for question in questions]
+        try:
+            return await asyncio.gather(*answers)
+        finally:
+            for task in answers:
+                task.cancel()
+
+    def conversation(self, model: str, **options: Any) -> AsyncConversation:
+        """The options are `chat`'s, for every turn."""
+        return AsyncConversation(self, model, options)
+
+    @property
+    def _http(self) -> httpx.AsyncClient:
+        """A connection belongs to the loop that made it, and a script or a notebook may use several."""
+        if (loop := asyncio.get_running_loop()) not in self._pools:
+            for ended in [other for other in list(self._pools) if other.is_closed()]:
+                self._pools.pop(ended, None)
+            self._pools[loop] = httpx.AsyncClient(**self._http_options)
+        return self._pools[loop]
+
+    async def _run(self, steps: Steps[T]) -> T:
+        result: Any = None
+        failure: VlplatError | None = None
+        with closing(steps):
+            while True:
+                try:
+                    step = steps.throw(failure) if failure else steps.send(result)
+                except StopIteration as end:
+                    value: T = end.value
+                    return value
+                try:
+                    result, failure = await self._take(step), None
+                except VlplatError as error:
+                    failure = error
+
+    async def _take(self, step: Send | Pause | Work) -> Any:
+        if isinstance(step, Pause):
+            return await asyncio.sleep(step.seconds)
+        if isinstance(step, Work):
+            return await asyncio.to_thread(step.function)
+        try:
+            response = await self._http.send(step.request, stream=step.is_stream)
+            if not response.is_success:
+                await response.aread()
+        except httpx.RequestError as error:
+            raise errors.unreachable(self.endpoint, error) from error
+        return response

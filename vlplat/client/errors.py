@@ -1,0 +1,78 @@
+"""The kinds of error that a caller may want to tell apart."""
+
+from typing import Any
+
+import httpx
+
+from vlplat.protocol.errors import UnreachableError, VlplatError
+
+
+class InvalidRequestError(VlplatError):
+    """The request cannot succeed as it stands."""
+
+
+class AccessError(VlplatError):
+    """The key is missing or wrong, or its role may not do this."""
+
+
+class NotFoundError(VlplatError):
+    """No model or key has that name."""
+
+
+class BusyError(VlplatError):
+    """The queue is full or no replica is ready, and it stayed so through every retry."""
+
+
+class LaunchError(VlplatError):
+    """The model did not fit, download or load."""
+
+
+class ServerError(VlplatError):
+    """The server failed, or answered as vlplat does not."""
+
+
+class ParseError(VlplatError):
+    """An answer's text does not give an object of its schema."""
+
+
+_BY_STATUS = {401: AccessError, 403: AccessError, 404: NotFoundError, 429: BusyError, 503: BusyError}
+
+
+def from_fields(fields: dict[str, Any], status: int) -> VlplatError:
+    kind = LaunchError if fields["code"] == "launch_failed" else _kind(status)
+    return kind(fields["message"], status, fields["code"], fields["param"])
+
+
+def from_response(response: httpx.Response) -> VlplatError:
+    try:
+        return from_fields(response.json()["error"], response.status_code)
+    except (ValueError, LookupError, TypeError):
+        return unexpected(response)
+
+
+def unexpected(response: httpx.Response) -> VlplatError:
+    status = response.status_code
+    kind = _kind(status) if response.is_error else ServerError
+    message = f"{response.url} answered {status}, and not as vlplat does. Check the endpoint."
+    return kind(message, status, "unexpected_reply")
+
+
+def unreachable(endpoint: str, error: httpx.RequestError) -> UnreachableError:
+    if isinstance(error, httpx.ReadTimeout):
+        message = f"{endpoint} was silent for too long. Give the client a longer `timeout`."
+    else:
+        message = (
+            f"No answer from a vlplat server at {endpoint} ({str(error) or type(error).__name__}). "
+            "Start one with `vlplat launch --model …` or `vlplat serve`, or set VLPLAT_ENDPOINT."
+        )
+    return UnreachableError(message, 503, "unreachable")
+
+
+def broken_off(endpoint: str, error: httpx.RequestError | None = None) -> UnreachableError:
+    if isinstance(error, httpx.ReadTimeout):
+        return unreachable(endpoint, error)
+    return UnreachableError(f"{endpoint} broke off in mid-answer. Try again.", 503, "unreachable")
+
+
+def _kind(status: int) -> type[VlplatError]:
+    return _BY_STATUS.get(status, ServerError if status >= 500 else InvalidRequestError)

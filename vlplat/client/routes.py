@@ -1,0 +1,219 @@
+"""The calls that both clients have, each written once."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from vlplat.client import errors
+from vlplat.client.launching import launch_body
+from vlplat.client.progress import launch_bar
+from vlplat.client.question import ImageSource, Prompt, Question, name_file
+from vlplat.client.reply import Reply
+from vlplat.client.steps import Caller, Pause, Send, Steps, Work, call, read
+from vlplat.protocol.cluster import ModelEvent
+from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.keys import KeyInfo, KeyRole, NewKey
+from vlplat.protocol.models import ModelInfo, Progress
+from vlplat.protocol.openai_shapes import Count
+from vlplat.protocol.placement import Plan
+from vlplat.protocol.views import (
+    AuthProbe,
+    Health,
+    Launched,
+    ModelList,
+    ReplicaView,
+    Stopping,
+    WorkerDevice,
+    WorkerView,
+)
+
+Ref = str | os.PathLike[str]
+OnProgress = Callable[[Progress], None]
+
+_POLL_SECONDS = 0.2
+
+
+class Routes(Caller):
+    @call
+    def launch(
+        self, model: Ref, *, name: str | None = None, on_progress: OnProgress | None = None, **options: Any
+    ) -> Steps[ModelInfo]:
+        """Launch a model and wait until it is ready. The options are `vlplat launch`'s, with underscores."""
+        name = yield from self._start_launch(model, name, options)
+        return (yield from self._wait_ready(name, on_progress))
+
+    @call
+    def start_launch(self, model: Ref, *, name: str | None = None, **options: Any) -> Steps[str]:
+        """As `launch`, but gives the model's name at once."""
+        return self._start_launch(model, name, options)
+
+    @call
+    def wait_ready(self, name: str, *, on_progress: OnProgress | None = None) -> Steps[ModelInfo]:
+        """Wait for a launch. Without `on_progress`, a terminal shows a bar."""
+        return self._wait_ready(name, on_progress)
+
+    @call
+    def progress(self, name: str) -> Steps[Progress]:
+        """How far a launch has come."""
+        return self._ask(Progress, "GET", _model_path(name, "/progress"))
+
+    @call
+    def plan(self, model: Ref, *, assume: str | None = None, **options: Any) -> Steps[Plan]:
+        """Where a launch would put a model, and whether it fits."""
+        return self._ask(Plan, "POST", "/v1/plan", launch_body(model, None, options | {"assume": assume}))
+
+    @call
+    def list_models(self) -> Steps[list[ModelInfo]]:
+        """The launched models."""
+        return (yield from self._ask(ModelList, "GET", "/v1/models"))["data"]
+
+    @call
+    def describe(self, name: str) -> Steps[ModelInfo]:
+        """One launched model."""
+        return self._ask(ModelInfo, "GET", _model_path(name))
+
+    @call
+    def scale(self, name: str, replicas: int) -> Steps[ModelInfo]:
+        """Returns once exactly so many run."""
+        return self._ask(ModelInfo, "PATCH", _model_path(name), {"replicas": replicas})
+
+    @call
+    def terminate(self, name: str) -> Steps[None]:
+        """Stop a model or cancel its launch. Returns once the name and the memory are free."""
+        yield from self._send(self._request("DELETE", _model_path(name)))
+
+    @call
+    def replicas(self, name: str) -> Steps[list[ReplicaView]]:
+        """A model's replicas."""
+        return self._ask(list[ReplicaView], "GET", _model_path(name, "/replicas"))
+
+    @call
+    def events(self, name: str) -> Steps[list[ModelEvent]]:
+        """What has happened to a model."""
+        return self._ask(list[ModelEvent], "GET", _model_path(name, "/events"))
+
+    @call
+    def logs(self, name: str, lines: int = 200) -> Steps[str]:
+        """The end of a model's log."""
+        return (yield from self._send(self._request("GET", _model_path(name, "/logs"), lines=lines))).text
+
+    @call
+    def count(
+        self, model: str, prompt: Prompt, *, images: Sequence[ImageSource] = (), **options: Any
+    ) -> Steps[Count]:
+        """The tokens that `chat` would spend on a prompt and each of its images."""
+        question = Question.of(model, prompt, images=images, **options)
+        return read(Count, (yield from self._put(question, "/v1/chat/count")))
+
+    @call
+    def workers(self) -> Steps[list[WorkerView]]:
+        """The workers that have joined."""
+        return self._ask(list[WorkerView], "GET", "/v1/workers")
+
+    @call
+    def devices(self) -> Steps[list[WorkerDevice]]:
+        """Every worker's devices."""
+        return self._ask(list[WorkerDevice], "GET", "/v1/devices")
+
+    @call
+    def health(self) -> Steps[Health]:
+        """The server's version, if it answers."""
+        return self._ask(Health, "GET", "/health")
+
+    @call
+    def is_ready(self, name: str | None = None) -> Steps[bool]:
+        """Whether some model, or the one that is named, would answer now."""
+        response: httpx.Response = yield Send(self._request("GET", "/ready", model=name), False)
+        if not response.is_success and (error := errors.from_response(response)).code != "model_not_ready":
+            raise error
+        return response.is_success
+
+    @call
+    def metrics(self) -> Steps[str]:
+        """In Prometheus's text format."""
+        return (yield from self._send(self._request("GET", "/metrics"))).text
+
+    @call
+    def needs_key(self) -> Steps[bool]:
+        """Whether the server asks for an API key."""
+        return (yield from self._ask(AuthProbe, "GET", "/v1/cluster/auth"))["auth"]
+
+    @call
+    def list_keys(self) -> Steps[list[KeyInfo]]:
+        """The keys, without their secrets."""
+        return self._ask(list[KeyInfo], "GET", "/v1/keys")
+
+    @call
+    def create_key(self, name: str, role: KeyRole = "chat") -> Steps[NewKey]:
+        """Only this result holds the secret."""
+        return self._ask(NewKey, "POST", "/v1/keys", {"name": name, "role": role})
+
+    @call
+    def revoke_key(self, name: str, *, allow_keyless: bool = False) -> Steps[None]:
+        """The last key goes only with `allow_keyless`."""
+        path = f"/v1/keys/{quote(name, safe='').replace('.', '%2E')}"
+        yield from self._send(self._request("DELETE", path, allow_keyless=allow_keyless))
+
+    @call
+    def shutdown(self, *, keep: bool = False) -> Steps[int]:
+        """Terminate every model, unless they are kept, and tell the server to stop. Gives its process id."""
+        return (yield from self._ask(Stopping, "DELETE", "/v1/clusters", keep=keep))["pid"]
+
+    def _start_launch(self, model: Ref, name: str | None, options: dict[str, Any]) -> Steps[str]:
+        body = launch_body(model, name, options)
+        return (yield from self._ask(Launched, "POST", "/v1/models", body, wait_ready=False))["model_uid"]
+
+    def _wait_ready(self, name: str, on_progress: OnProgress | None) -> Steps[ModelInfo]:
+        if on_progress is None:
+            with launch_bar(name) as show:
+                return (yield from self._wait_ready(name, show))
+        while True:
+            progress = yield from self._ask(Progress, "GET", _model_path(name, "/progress"))
+            if progress.error:
+                raise errors.LaunchError(progress.error, 400, "launch_failed")
+            on_progress(progress)
+            if progress.stage == "ready":
+                return (yield from self._ask(ModelInfo, "GET", _model_path(name)))
+            yield Pause(_POLL_SECONDS)
+
+    def _chat(self, question: Question) -> Steps[Reply[Any]]:
+        if question.options.get("stream"):
+            message = "`chat` returns a whole reply. Call `stream` for its pieces."
+            raise errors.InvalidRequestError(message, param="stream")
+        response = yield from self._put(question, "/v1/chat/completions")
+        try:
+            return Reply.of(response.json(), question.schema)
+        except (ValueError, LookupError, TypeError) as error:
+            raise errors.unexpected(response) from error
+
+    def _answer(self, question: Question, return_errors: bool) -> Steps[Reply[Any] | VlplatError]:
+        try:
+            return (yield from self._chat(question))
+        except VlplatError as error:
+            if return_errors:
+                return error
+            raise
+
+    def _open_stream(self, question: Question) -> Steps[httpx.Response]:
+        if question.options.get("n") not in (None, 1):
+            raise errors.InvalidRequestError("`stream` gives one answer. Call `chat` for several.", param="n")
+        return self._put(question, "/v1/chat/completions", is_stream=True)
+
+    def _put(self, question: Question, path: str, is_stream: bool = False) -> Steps[httpx.Response]:
+        body = yield Work(lambda: question.body() | {"stream": is_stream})
+        request = yield Work(lambda: self._request("POST", path, body))
+        try:
+            return (yield from self._send(request, is_stream))
+        except VlplatError as error:
+            name_file(error, body)
+            raise
+
+
+def _model_path(name: str, suffix: str = "") -> str:
+    if not name.strip(".") or "/" in name or not name.isprintable():
+        message = f"No model can be named {name!r}. `vlplat list` shows the names."
+        raise errors.NotFoundError(message, 404, "model_not_found")
+    return f"/v1/models/{quote(name, safe='')}{suffix}"

@@ -1,0 +1,152 @@
+"""A call is written once, as a generator of steps. Each client carries the steps out in its own way."""
+
+import json
+import time
+from collections.abc import Callable, Coroutine, Generator, Mapping
+from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
+from functools import cache, update_wrapper
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+
+import httpx
+from pydantic import TypeAdapter
+
+from vlplat.client import errors
+from vlplat.protocol import settings
+from vlplat.protocol.chat import Json
+
+if TYPE_CHECKING:
+    from vlplat.client.async_client import AsyncClient
+    from vlplat.client.client import Client
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 10.0
+_USUAL_PAUSE = 1.0
+_LONGEST_PAUSE = 300.0  # told to wait longer, the caller would rather know
+
+
+@dataclass(frozen=True)
+class Send:
+    """Gives the response: still open where it is a stream that has begun, and otherwise read."""
+
+    request: httpx.Request
+    is_stream: bool
+
+
+@dataclass(frozen=True)
+class Pause:
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Work:
+    """Gives a function's result. It reads files or encodes pictures, so an event loop must not run it."""
+
+    function: Callable[[], Any]
+
+
+Steps = Generator[Send | Pause | Work, Any, T]
+
+
+class call(Generic[P, T]):
+    """Makes steps a plain method of `Client`, and a coroutine of `AsyncClient`."""
+
+    def __init__(self, steps: Callable[Concatenate[Any, P], Steps[T]]) -> None:
+        def blocking(client: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return client._run(steps(client, *args, **kwargs))
+
+        async def awaitable(client: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+            return await client._run(steps(client, *args, **kwargs))
+
+        self._blocking, self._awaitable = update_wrapper(blocking, steps), update_wrapper(awaitable, steps)
+
+    @overload
+    def __get__(self, client: "Client", owner: Any) -> Callable[P, T]: ...
+    @overload
+    def __get__(self, client: "AsyncClient", owner: Any) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    @overload
+    def __get__(self, client: None, owner: Any) -> Callable[..., Any]: ...
+    def __get__(self, client: Any, owner: Any) -> Any:
+        method = self._awaitable if owner._is_async else self._blocking
+        return method if client is None else MethodType(method, client)
+
+
+class Caller:
+    """Where a server is, and the steps of one request to it."""
+
+    _is_async = False
+
+    def __init__(
+        self,
+        endpoint: str | None = None,
+        api_key: str | None = None,
+        *,
+        max_retries: int = 5,
+        timeout: float | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        url = settings.parse_endpoint(endpoint or settings.endpoint())
+        self.endpoint = url.geturl()
+        self._max_retries, self._headers = max_retries, httpx.Headers(headers, encoding="utf-8")
+        if key := (api_key or settings.api_key() or "").strip():
+            self._headers["Authorization"] = f"Bearer {key}"
+        self._http_options: Json = {
+            "timeout": httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
+            "limits": httpx.Limits(max_connections=None),  # the server's queue is the one that counts
+            "trust_env": not settings.is_loopback(url.hostname or ""),  # a proxy cannot reach our loopback
+        }
+        self._open()
+
+    def _open(self) -> None:
+        raise NotImplementedError
+
+    def _request(self, method: str, path: str, body: Json | None = None, **query: Any) -> httpx.Request:
+        params = {name: value for name, value in query.items() if value is not None}
+        headers, content = self._headers.copy(), None
+        if body is not None:
+            headers["Content-Type"] = "application/json"
+            try:
+                content = json.dumps(body)  # as ASCII, so that text with a lone surrogate still travels
+            except (TypeError, ValueError) as error:
+                raise errors.InvalidRequestError(f"{error}. Give options that JSON can hold.") from error
+        return httpx.Request(method, self.endpoint + path, params=params, headers=headers, content=content)
+
+    def _send(self, request: httpx.Request, is_stream: bool = False) -> Steps[httpx.Response]:
+        retries = 0
+        while True:
+            response: httpx.Response = yield Send(request, is_stream)
+            if response.is_success:
+                return response
+            error, pause = errors.from_response(response), _retry_after(response)
+            is_passing = isinstance(error, errors.BusyError) and pause <= _LONGEST_PAUSE
+            if not is_passing or retries >= self._max_retries:
+                raise error
+            retries += 1
+            yield Pause(pause)
+
+    def _ask(self, kind: type[T], method: str, path: str, body: Json | None = None, **query: Any) -> Steps[T]:
+        return read(kind, (yield from self._send(self._request(method, path, body, **query))))
+
+
+def read(kind: type[T], response: httpx.Response) -> T:
+    try:
+        value: T = _adapter(kind).validate_python(response.json())  # type: ignore[arg-type]
+    except ValueError as error:
+        raise errors.unexpected(response) from error
+    return value
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _retry_after(response: httpx.Response) -> float:
+    """The header holds seconds or, from some proxies, a date."""
+    text = response.headers.get("Retry-After", "").strip()
+    if text.replace(".", "", 1).isdecimal():
+        return float(text)
+    return max(0.0, mktime_tz(date) - time.time()) if (date := parsedate_tz(text)) else _USUAL_PAUSE
