@@ -2,13 +2,27 @@ import asyncio
 import io
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Annotated, Literal
 
 import pytest
 from PIL import Image
+from pydantic import BaseModel, Field
 
 from tests.support.photos import photo, user
 from tests.support.server import eventually, free_port
-from vlplat import Client, UnreachableError, VlplatError
+from tests.support.web import web_server
+from vlplat import (
+    AsyncClient,
+    Client,
+    InvalidRequestError,
+    NotFoundError,
+    ParseError,
+    UnreachableError,
+    VlplatError,
+)
 
 CAT = photo("chelsea", (200, 120))
 
@@ -61,11 +75,99 @@ def test_works_inside_a_running_event_loop(client):
     assert asyncio.run(cell()).usage.completion_tokens == 2
 
 
+def test_threads_share_a_client(client):
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(lambda count: client.chat("tiny", "Hi", max_tokens=count), range(1, 9))
+        assert [reply.usage.completion_tokens for reply in replies] == list(range(1, 9))
+
+
+def test_async_client_gives_the_same_answers_in_one_event_loop_after_another(client, site):
+    twin, arguments = AsyncClient(site.url), {"images": [CAT], "max_tokens": 8}
+
+    async def ask():
+        pieces = [piece async for piece in twin.stream("tiny", "Describe.", **arguments)]
+        return "".join(pieces), (await twin.chat("tiny", "Describe.", **arguments)).text
+
+    for _ in range(3):
+        assert asyncio.run(ask()) == (client.chat("tiny", "Describe.", **arguments).text,) * 2
+
+
+def test_cancelling_or_leaving_an_async_call_cancels_its_request(site):
+    def running():
+        return site.replica("tiny")["stats"]["requests"]
+
+    async def leave():
+        async with AsyncClient(site.url) as client:
+            async for _ in client.stream("tiny", "Go on.", ignore_eos=True):
+                break
+            await asyncio.to_thread(eventually, lambda: not running())
+            asking = asyncio.create_task(client.chat_many("tiny", ["Go on."] * 3, ignore_eos=True))
+            await asyncio.to_thread(eventually, running)
+            asking.cancel()
+            await asyncio.to_thread(eventually, lambda: not running())
+
+    before = site.replica("tiny")["stats"]["steps"]
+    asyncio.run(leave())
+    assert site.replica("tiny")["stats"]["steps"] - before < 2000
+
+
+def test_url_is_fetched_by_the_server_and_counted(client):
+    with web_server(lambda exchange: exchange.reply(200, CAT)) as web:
+        count = client.count("tiny", "Describe.", images=[f"{web.url}/cat.png"], system="Be brief.")
+        assert "python-httpx" not in web.exchanges[0].headers["User-Agent"]
+    usage = client.chat("tiny", "Describe.", images=[CAT], system="Be brief.", max_tokens=1).usage
+    assert (count.prompt_tokens, count.image_tokens, count.fits) == (usage.prompt_tokens, 24, True)
+    assert count.prompt_tokens > client.count("tiny", "Describe.", images=[CAT]).prompt_tokens
+
+
+@dataclass
+class Line:
+    item: Annotated[str, Field(max_length=6)]
+    count: Annotated[int, Field(ge=1, le=99)]
+
+
+class Invoice(BaseModel):
+    lines: list[Line] = Field(min_length=1, max_length=2)
+    tags: set[Literal["paid", "late"]] = Field(max_length=3)
+    total: Decimal = Field(ge=0, le=99, multiple_of=1)
+
+
+def test_answer_is_parsed_as_its_schema(client):
+    invoice = client.chat("tiny", "Read this.", images=[CAT], schema=Invoice).parsed
+    assert isinstance(invoice.lines[0], Line) and isinstance(invoice.total, Decimal)
+    assert client.chat("tiny", "Which?", schema={"enum": ["cat", "dog"]}).parsed in ("cat", "dog")
+
+
+def test_answer_that_was_cut_off_keeps_its_text_and_says_why_it_is_not_parsed(client):
+    reply = client.chat("tiny", "Read this.", schema=Invoice, max_tokens=4)
+    assert reply.text.startswith("{")
+    with pytest.raises(ParseError, match="cut off after 4 tokens"):
+        _ = reply.parsed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"images": [__file__]}, r"The (file|image) test_client\.py .*not in a known format"),
+        ({"images": [3]}, "not int"),
+        ({"images": ["a\0b"]}, "Cannot read the image"),
+        ({"prompt": ["One?", "Two?"]}, "chat_many"),
+        ({"schema": io.BytesIO}, "has no JSON schema"),
+        ({"schema": {}, "response_format": {"type": "json_object"}}, "Give one of them"),
+        ({"stop": {"a set"}}, "JSON can hold"),
+        ({"temprature": 1}, "temprature"),
+    ],
+)
+def test_bad_argument_is_named(client, arguments, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        client.chat("tiny", **{"prompt": "Hi"} | arguments)
+
+
 def test_errors_tell_a_refusal_from_no_server(client):
     with pytest.raises(VlplatError, match=r"Running: .*tiny") as refusal:
         list(client.stream("absent", "Hi"))
     assert (type(refusal.value), refusal.value.status, refusal.value.code) == (
-        VlplatError,
+        NotFoundError,
         404,
         "model_not_found",
     )
@@ -80,6 +182,6 @@ def test_errors_tell_a_refusal_from_no_server(client):
 
 
 def test_importing_the_sdk_is_light():
-    code = "import sys; from vlplat import Client; print(*sys.modules)"
+    code = "import sys; from vlplat import *; AsyncClient(); Client(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"torch", "xoscar", "fastapi", "PIL", "numpy"} & set(modules.split())
+    assert not {"torch", "xoscar", "fastapi", "PIL", "numpy", "rich"} & set(modules.split())

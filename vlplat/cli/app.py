@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from vlplat.cli import keys, servers
+from vlplat.cli.batch.command import batch
 from vlplat.cli.bench.command import bench
 from vlplat.protocol.errors import VlplatError
 
@@ -231,6 +232,7 @@ def shutdown(
 
 for command in (servers.serve, servers.supervisor, servers.worker, servers.gateway, servers.token):
     app.command()(command)
+app.command()(batch)
 app.command()(bench)
 app.add_typer(keys.app, name="keys")
 

@@ -18,6 +18,7 @@ from vlplat.protocol.errors import UnreachableError, VlplatError
 from vlplat.protocol.keys import KeyInfo, NewKey
 from vlplat.protocol.models import ModelInfo, Progress
 from vlplat.protocol.openai_shapes import Count
+from vlplat.protocol.overview import Catalogue, Crash
 from vlplat.protocol.placement import Plan
 from vlplat.protocol.views import Health, ReplicaView, WorkerDevice, WorkerView
 
@@ -26,9 +27,11 @@ __all__ = [
     "AsyncClient",
     "AsyncConversation",
     "BusyError",
+    "Catalogue",
     "Client",
     "Conversation",
     "Count",
+    "Crash",
     "Health",
     "InvalidRequestError",
     "KeyInfo",

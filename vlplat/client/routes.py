@@ -18,6 +18,7 @@ from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.keys import KeyInfo, KeyRole, NewKey
 from vlplat.protocol.models import ModelInfo, Progress
 from vlplat.protocol.openai_shapes import Count
+from vlplat.protocol.overview import Catalogue, Crash
 from vlplat.protocol.placement import Plan
 from vlplat.protocol.views import (
     AuthProbe,
@@ -117,6 +118,16 @@ class Routes(Caller):
     def devices(self) -> Steps[list[WorkerDevice]]:
         """Every worker's devices."""
         return self._ask(list[WorkerDevice], "GET", "/v1/devices")
+
+    @call
+    def crashes(self) -> Steps[list[Crash]]:
+        """The replicas that died or were lost of late, newest first."""
+        return self._ask(list[Crash], "GET", "/v1/crashes")
+
+    @call
+    def catalogue(self) -> Steps[Catalogue]:
+        """The models and backends that the server knows by name."""
+        return self._ask(Catalogue, "GET", "/v1/catalogue")
 
     @call
     def health(self) -> Steps[Health]:

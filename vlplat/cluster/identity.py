@@ -14,11 +14,12 @@ from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
 
 _SHORTEST_TOKEN = 16
+_TOKEN_FILE = "cluster-token"
 
 
 def cluster_token() -> str:
     """VLPLAT_TOKEN, or else the home's own."""
-    token = os.environ.get("VLPLAT_TOKEN", "").strip() or _made_once("cluster-token")
+    token = known_cluster_token() or _made_once(_TOKEN_FILE)
     if len(token) < _SHORTEST_TOKEN:
         raise VlplatError(
             f"A short token can be guessed. Give VLPLAT_TOKEN {_SHORTEST_TOKEN} characters or more."
@@ -28,7 +29,7 @@ def cluster_token() -> str:
 
 def known_cluster_token() -> str | None:
     """As `cluster_token`, but it makes none."""
-    path = settings.home() / "cluster-token"
+    path = settings.home() / _TOKEN_FILE
     stored = path.read_text() if os.access(path, os.R_OK) else ""
     return os.environ.get("VLPLAT_TOKEN", "").strip() or stored.strip() or None
 

@@ -1,0 +1,141 @@
+import json
+
+import pytest
+
+from vlplat.cli.batch.rows import read_rows
+from vlplat.protocol.errors import VlplatError
+
+ROWS = [
+    (1, 'Is it "red", or; blue?', ("a/cat.png",)),
+    ("007", "这是什么？\nSay.", ("b.pdf",)),
+    (3, "Why?", ()),
+]
+
+
+def table(delimiter=",", header=("question_id", "image", "text")):
+    def quoted(cell):
+        return '"' + cell.replace('"', '""') + '"'
+
+    lines = [header, *((str(id_), "".join(images), quoted(text)) for id_, text, images in ROWS)]
+    return "".join(delimiter.join(line) + "\n" for line in lines)
+
+
+def jsonl(keys=("question_id", "image", "text")):
+    rows = (dict(zip(keys, (id_, "".join(images) or None, text), strict=True)) for id_, text, images in ROWS)
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="in.csv", prompt=None, image_dir=None, encoding=None):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        rows = read_rows(tmp_path / name, prompt, image_dir, encoding)
+        return [row.problem or (row.id, row.question, row.images) for row in rows]
+
+    return read
+
+
+SAVINGS = {
+    "clean": lambda text: text,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "blank rows": lambda text: "\n \n" + text.replace("\n", "\n\n", 1) + "\n\n",
+    "no last line break": str.rstrip,
+    "title": lambda text: "Questions; batch 2, text and image\n\n" + text,
+    "title like a column": lambda text: "Images\n" + text,
+    "title with a lone quote": lambda text: '"Spring\n' + text,
+    "all of Windows": lambda text: ("Export\n\n" + text).replace("\n", "\r\n").encode("utf-8-sig"),
+}
+FILES = {
+    "commas.csv": table(),
+    "semicolons.csv": table(";"),
+    "tabs.txt": table("\t"),
+    "spaces.CSV": table(", "),
+    "capitals.csv": table(header=("Question ID", " IMAGE ", "Text")),
+    "other names.csv": table(header=("ID", "Image-Path", "Prompt")),
+    "empty cells.csv": "sep=;\n;;;\n" + table(";").replace('?"\n', '?";;\n;;;\n'),
+    "backslashes.csv": table().replace("/", "\\"),
+    "llava.jsonl": jsonl(),
+    "capitals.jsonl": jsonl(("Question_ID", "Image", "TEXT")),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_same_rows_however_they_were_saved(read, saving):
+    assert {name: read(SAVINGS[saving](text), name) for name, text in FILES.items()} == dict.fromkeys(
+        FILES, ROWS
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "rows"),
+    [
+        ("text\nRed, or blue?\ntext\nWhy?", {}, [(1, "Red, or blue?", ()), (2, "Why?", ())]),
+        (",image\n0,a.png", {"prompt": "What?"}, [(1, "What?", ("a.png",))]),
+        ("image_1,image_2,question\na,b,Same?", {}, [(1, "Same?", ("a", "b"))]),
+        ('[{"images": ["a", "b"], "text": "Same?", "id": 4.0}]', {}, [(4, "Same?", ("a", "b"))]),
+        ("id,question_id,text\n1,q,Qué?".encode("cp1252"), {"encoding": "cp1252"}, [("q", "Qué?", ())]),
+        (f"image,text\ndata:{'A' * 200_000},Why?", {}, [(1, "Why?", (f"data:{'A' * 200_000}",))]),
+    ],
+    ids=range(6),
+)
+def test_other_shapes(read, content, options, rows):
+    assert read(content, **options) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("image,text\na,Qué?".encode("cp1252"), {}, "Line 2 .* not utf-8 .*--encoding cp1252"),
+        ("text\nWhy?", {"encoding": "klingon"}, "klingon is not known"),
+        (b"PK\x03\x04", {}, "workbook"),
+        ("a.png,What is it?", {}, "no header"),
+        ("image,text\n\n", {}, "holds no question"),
+        ("text,question\nA,B", {}, "both 'text' and 'question'"),
+        ('{"text": "A", "text": "B"}', {}, "both 'text' and 'text'"),
+        ("image,image_url,text\na,b,C", {}, "both 'image' and 'image_url'"),
+        ('image,text\na,Why?\nb,"Open\nc,Next', {}, "quotes of the row at line 3"),
+        ("image\na.png", {}, "has no question.*--prompt"),
+        ("image,text\na,Why?", {"prompt": "What?"}, "own question.*--system"),
+        ("picture,text\na,Why?", {"image_dir": "."}, "no row .* names an image"),
+        ('{\n "text": "Why?"\n}', {}, "Line 1 is not valid JSON.*one line"),
+    ],
+)
+def test_what_is_unclear_is_refused_with_its_cause(read, content, options, message):
+    with pytest.raises(VlplatError, match=message):
+        read(content, **options)
+
+
+def test_bad_row_is_kept_with_its_line_and_the_others_are_read(read):
+    good, long, short = read('Title\nimage,text\na,"Two\nlines"\nb,Red, or blue?\nc')
+    assert good == (1, "Two\nlines", ("a",))
+    assert long.startswith("Line 5 has 3 cells") and short.startswith("Line 6 has no question")
+    *bad, good = read(
+        '{"text": "Cut\n[1]\n{"text": 5}\n{"text": "A", "image": {}}\n{"text": "B"}', "in.jsonl"
+    )
+    assert [problem[:6] for problem in bad] == ["Line 1", "Line 2", "Line 3", "Line 4"] and good == (
+        5,
+        "B",
+        (),
+    )
+
+
+def test_column_that_is_not_read_is_named(read, capsys):
+    read("picture,text\na.png,Why?")
+    notes = capsys.readouterr().err
+    assert "not read: picture" in notes and "no row names an image" in notes
+
+
+def test_folder_gives_its_images_and_pdfs_in_order(tmp_path, capsys):
+    for name in ("b.JPG", "a/c.pdf", "data:x.png", "Thumbs.db", "._b.JPG", ".cache/d.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    rows = read_rows(tmp_path, "What?", None, None)
+    assert [(row.id, row.sources()) for row in rows] == [
+        (name, [tmp_path / name]) for name in ("a/c.pdf", "b.JPG", "data:x.png")
+    ]
+    assert "Thumbs.db" in capsys.readouterr().err
+    with pytest.raises(VlplatError, match="--prompt"):
+        read_rows(tmp_path, None, None, None)

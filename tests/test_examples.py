@@ -1,0 +1,63 @@
+"""The README's and the SDK page's examples, as they are written. Tiny checkpoints stand in the hub's cache."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.documents import pdf
+from tests.support.server import VLPLAT, Site
+
+ROOT = Path(__file__).parents[1]
+STAND_INS = {"Qwen/Qwen3-VL-2B-Instruct": "qwen3_vl", "HuggingFaceTB/SmolVLM-256M-Instruct": "idefics3"}
+
+
+def examples(page):
+    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"))
+
+
+@pytest.fixture(scope="module")
+def run(tiny, tmp_path_factory):
+    """`run(language, code)`, in a folder that has the examples' files."""
+    home, folder = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("checkout")
+    for hub_id, kind in STAND_INS.items():
+        cached = home / "hf" / "hub" / f"models--{hub_id.replace('/', '--')}"
+        shutil.copytree(tiny(kind), cached / "snapshots" / ("a" * 40))
+        (cached / "refs").mkdir()
+        (cached / "refs" / "main").write_text("a" * 40)
+    (folder / "docs").mkdir()
+    for source, copy in [("Makefile", "."), ("docs/cat.jpg", "docs"), ("docs/cat.jpg", ".")]:
+        shutil.copy(ROOT / source, folder / copy)
+    (folder / "invoice.pdf").write_bytes(pdf("Total: 12", size=(300, 100)))
+    scripts = Path(VLPLAT).parent
+    # make is told to use the environment that these tests run in.
+    with Site(
+        home, PATH=f"{scripts}{os.pathsep}{os.environ['PATH']}", MAKEFLAGS=f"READY= BIN={scripts}"
+    ) as site:
+
+        def run(language, code):
+            program = {"sh": ["sh", "-ec"], "python": [sys.executable, "-c"]}[language]
+            result = subprocess.run(
+                [*program, code], env=site.environment, cwd=folder, capture_output=True, text=True
+            )
+            assert result.returncode == 0 and "Traceback" not in result.stderr, code + result.stderr
+            return result.stdout
+
+        yield run
+
+
+def test_readme(run):
+    assert "make test" in (ROOT / ".ci" / "run").read_text()  # the one line that cannot run inside itself
+    outputs = [run(language, code.replace("make test\n", "")) for language, code in examples("README.md")]
+    assert len(outputs) == 3 and all(outputs)
+
+
+def test_sdk_page(run):
+    languages, blocks = zip(*examples("docs/sdk.md"), strict=True)
+    assert set(languages) == {"python"}
+    run("sh", "vlplat launch --model qwen-vl")  # the page needs a server
+    assert "Invoice(" in run("python", "\n".join(blocks))
