@@ -1,4 +1,4 @@
-"""The README's and the SDK page's examples, as they are written. Tiny checkpoints stand in the hub's cache."""
+"""The README's and the SDK page's examples, as written. Tiny checkpoints stand in the hub's cache."""
 
 import os
 import re

@@ -114,7 +114,7 @@ def test_cancelling_or_leaving_an_async_call_cancels_its_request(site):
 def test_url_is_fetched_by_the_server_and_counted(client):
     with web_server(lambda exchange: exchange.reply(200, CAT)) as web:
         count = client.count("tiny", "Describe.", images=[f"{web.url}/cat.png"], system="Be brief.")
-        assert "python-httpx" not in web.exchanges[0].headers["User-Agent"]
+        assert web.exchanges[0].headers["User-Agent"] == "vlplat"
     usage = client.chat("tiny", "Describe.", images=[CAT], system="Be brief.", max_tokens=1).usage
     assert (count.prompt_tokens, count.image_tokens, count.fits) == (usage.prompt_tokens, 24, True)
     assert count.prompt_tokens > client.count("tiny", "Describe.", images=[CAT]).prompt_tokens

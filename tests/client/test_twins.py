@@ -147,7 +147,8 @@ def test_other_server_and_broken_stream_are_named(kind):
 
 
 def test_launch_shows_a_bar_on_a_terminal_and_nothing_elsewhere(server, plugin):
-    code = f"from vlplat import Client; Client().launch({str(plugin)!r}, name='m', backend='weightless', max_queue=8)"
+    arguments = f"{str(plugin)!r}, name='m', backend='weightless', max_queue=8"
+    code = f"from vlplat import Client; Client().launch({arguments})"
     command, environment = [sys.executable, "-c", code], server.environment | {"TERM": "xterm"}
     ours, theirs = pty.openpty()
     try:

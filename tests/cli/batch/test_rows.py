@@ -7,7 +7,7 @@ from vlplat.protocol.errors import VlplatError
 
 ROWS = [
     (1, 'Is it "red", or; blue?', ("a/cat.png",)),
-    ("007", "这是什么？\nSay.", ("b.pdf",)),
+    ("007", "这是什么。\nSay.", ("b.pdf",)),
     (3, "Why?", ()),
 ]
 
