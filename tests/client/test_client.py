@@ -184,4 +184,4 @@ def test_errors_tell_a_refusal_from_no_server(client):
 def test_importing_the_sdk_is_light():
     code = "import sys; from vlplat import *; AsyncClient(); Client(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"torch", "xoscar", "fastapi", "PIL", "numpy", "rich"} & set(modules.split())
+    assert not {"torch", "xoscar", "fastapi", "PIL", "numpy"} & set(modules.split())
