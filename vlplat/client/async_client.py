@@ -98,7 +98,7 @@ class AsyncClient(Routes):
 
         answers = [asyncio.create_task(answer(question)) for question in questions]
         try:
-            return await asyncio.gather(*answers)
+            return list(await asyncio.gather(*answers))
         finally:
             for task in answers:
                 task.cancel()

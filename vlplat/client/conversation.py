@@ -10,9 +10,10 @@ from vlplat.client.reply import Reply
 from vlplat.protocol.chat import Json
 
 if TYPE_CHECKING:
-    pass
+    from vlplat.client.async_client import AsyncClient
+    from vlplat.client.client import Client
 
-AnyClient = TypeVar("AnyClient")
+AnyClient = TypeVar("AnyClient", "Client", "AsyncClient")
 
 
 class _Turn:
@@ -23,7 +24,7 @@ class _Turn:
     ) -> None:
         self._history, self._asked = history, messages(prompt, images, options.get("detail"))
         self._answer: Json = {}
-        self.arguments = options | {"prompt": [*history, *self._asked]}
+        self.arguments: Json = options | {"prompt": [*history, *self._asked]}
 
     def end_with(self, reply: Reply[Any]) -> Reply[Any]:
         said = reply.raw["choices"][0]["message"]
@@ -42,7 +43,8 @@ class _Turn:
 
 class _History(Generic[AnyClient]):
     def __init__(self, client: AnyClient, model: str, options: Json) -> None:
-        self._client, self._model, self._options = client, model, options
+        self._client: AnyClient = client
+        self._model, self._options = model, options
         self.messages: list[Json] = []
 
     def reset(self) -> None:

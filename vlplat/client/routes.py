@@ -40,14 +40,14 @@ _POLL_SECONDS = 0.2
 class Routes(Caller):
     @call
     def launch(
-        self, model: Ref, *, name: str | None = None, on_progress: OnProgress | None = None, **options: Any
+        self, /, model: Ref, *, name: str | None = None, on_progress: OnProgress | None = None, **options: Any
     ) -> Steps[ModelInfo]:
         """Launch a model and wait until it is ready. The options are `vlplat launch`'s, with underscores."""
         name = yield from self._start_launch(model, name, options)
         return (yield from self._wait_ready(name, on_progress))
 
     @call
-    def start_launch(self, model: Ref, *, name: str | None = None, **options: Any) -> Steps[str]:
+    def start_launch(self, /, model: Ref, *, name: str | None = None, **options: Any) -> Steps[str]:
         """As `launch`, but gives the model's name at once."""
         return self._start_launch(model, name, options)
 
@@ -62,7 +62,7 @@ class Routes(Caller):
         return self._ask(Progress, "GET", _model_path(name, "/progress"))
 
     @call
-    def plan(self, model: Ref, *, assume: str | None = None, **options: Any) -> Steps[Plan]:
+    def plan(self, /, model: Ref, *, assume: str | None = None, **options: Any) -> Steps[Plan]:
         """Where a launch would put a model, and whether it fits."""
         return self._ask(Plan, "POST", "/v1/plan", launch_body(model, None, options | {"assume": assume}))
 
@@ -103,7 +103,7 @@ class Routes(Caller):
 
     @call
     def count(
-        self, model: str, prompt: Prompt, *, images: Sequence[ImageSource] = (), **options: Any
+        self, /, model: str, prompt: Prompt, *, images: Sequence[ImageSource] = (), **options: Any
     ) -> Steps[Count]:
         """The tokens that `chat` would spend on a prompt and each of its images."""
         question = Question.of(model, prompt, images=images, **options)

@@ -56,6 +56,7 @@ FILES = {
     "capitals.csv": table(header=("Question ID", " IMAGE ", "Text")),
     "other names.csv": table(header=("ID", "Image-Path", "Prompt")),
     "empty cells.csv": "sep=;\n;;;\n" + table(";").replace('?"\n', '?";;\n;;;\n'),
+    "pandas.csv": table().replace("\n3,", "\n3.0,"),
     "backslashes.csv": table().replace("/", "\\"),
     "llava.jsonl": jsonl(),
     "capitals.jsonl": jsonl(("Question_ID", "Image", "TEXT")),

@@ -144,5 +144,5 @@ def _trimmed(row: list[str]) -> list[str]:
 
 def _typed(name: str, cell: str) -> tuple[str, Any]:
     """An id is a number where JSONL would have one. 007 stays as it is written."""
-    is_number = fields.field_of(name) == "id" and re.fullmatch(r"0|[1-9][0-9]{0,14}", cell)
-    return name, int(cell) if is_number else cell
+    number = fields.field_of(name) == "id" and re.fullmatch(r"(0|[1-9][0-9]{0,14})(\.0)?", cell)
+    return name, int(number[1]) if number else cell

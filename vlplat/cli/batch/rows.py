@@ -63,7 +63,8 @@ def _folder_rows(folder: Path, prompt: str | None) -> list[Row]:
 
     if not prompt:
         raise VlplatError('A folder needs a question for its images, like --prompt "Describe this."')
-    names, others = [], []
+    names: list[str] = []
+    others: list[str] = []
     for parent, children, files in os.walk(folder, onerror=refuse):
         children[:] = [child for child in children if not child.startswith(".")]
         others += [f"{child}/" for child in children if Path(parent, child).is_symlink()]  # not followed
