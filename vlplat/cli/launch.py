@@ -46,7 +46,8 @@ def _welcome(model: ModelInfo, endpoint: str) -> str:
     devices = ", ".join(sorted(set(model.device_map.values())))
     return (
         f"{model.id} is ready at {endpoint}/v1 "
-        f"({model.backend}, {model.dtype} on {devices}, context {model.context_length:,}).\n\n"
+        f"({model.backend}, {model.dtype} on {devices}, context {model.context_length:,}).\n"
+        f"The dashboard is at {endpoint}/\n\n"
         f'  vlplat chat {shlex.quote(model.id)} --image photo.jpg "What is in this picture?"\n\n'
         f"  curl {url} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(body)}"

@@ -155,6 +155,8 @@ class _Process:
         )
         await self.add(_serving(_Server(config), listener))
         logger.info("Listening on %s port %d, as process %d", *listener.getsockname()[:2], os.getpid())
+        host = _EVERYWHERE.get(http.host, http.host)
+        logger.info("The dashboard is at http://%s:%d/", f"[{host}]" if ":" in host else host, http.port)
 
 
 class _Server(uvicorn.Server):

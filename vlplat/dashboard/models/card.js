@@ -1,0 +1,104 @@
+// One launched model: its state, its progress, and scaling or ending it.
+
+import { call, get, modelPath } from "../lib/api.js";
+import { canAnswer, isComing, refreshFleet, terminate } from "../lib/fleet.js";
+import { count, size } from "../lib/format.js";
+import { t } from "../lib/i18n.js";
+import { useAction, usePoll } from "../lib/requests.js";
+import { modelLink } from "../lib/route.js";
+import { html, useState } from "../lib/ui.js";
+import { Button, Confirm } from "../parts/controls.js";
+import { Facts, Failure, Notice, Status } from "../parts/displays.js";
+import { Icon } from "../parts/icons.js";
+import { chooseModel } from "../playground/conversation.js";
+
+export function ModelCard({ model, onItsPage }) {
+  const [scaling, ending] = [useAction(), useAction()];
+  const [asked, setAsked] = useState(null);
+  const [isConfirming, setConfirming] = useState(false);
+  const wanted = scaling.busy ? asked : model.replicas;
+  const status = ending.busy ? "TERMINATING" : model.status;
+  const isUp = canAnswer({ status });
+  const isFirstLoad = isComing(model) && !model.backend;
+
+  function scale(replicas) {
+    setAsked(replicas);
+    scaling.run(async (signal) => {
+      await call("PATCH", modelPath(model.id), { body: { replicas }, signal });
+      await refreshFleet();
+    });
+  }
+  const end = () => ending.run(() => terminate(model.id));
+
+  const facts = [
+    [t("Family"), model.family],
+    [t("Backend"), model.backend],
+    [t("Precision"), model.dtype],
+    [t("Devices"), [...new Set(Object.values(model.device_map))].join(", ")],
+    [t("Context"), model.context_length && count(model.context_length)],
+  ];
+  return html`
+    <article class="card model" aria-label=${model.id}>
+      <header>
+        <div class="model-name"><h3>${model.id}</h3><${Status} status=${status} /><p>${model.source}</p></div>
+        <div class="actions">
+          ${isUp && html`<a class="button" href="#/playground" onClick=${() => chooseModel(0, model.id)}><${Icon} name="playground" />${t("Chat")}</a>`}
+          ${!onItsPage && html`<a class="button" href=${modelLink(model.id)}>${t("Details")}</a>`}
+          <${Button} kind="warning" disabled=${status === "TERMINATING"} onClick=${isFirstLoad ? end : () => setConfirming(true)}>
+            ${isFirstLoad ? t("Cancel") : t("Terminate")}
+          <//>
+        </div>
+      </header>
+      ${model.backend && html`
+        <div class="model-facts">
+          <${Facts} facts=${facts} />
+          <div class="stepper" role="group" aria-label=${t("Replicas")}>
+            <span class="muted">${t("Replicas")}</span>
+            <${Button} icon="minus" label=${t("One replica fewer")} disabled=${!isUp || wanted < 2} onClick=${() => scale(wanted - 1)} />
+            <output title=${t("Ready, of those wanted")}>${`${model.ready_replicas} / ${wanted}`}</output>
+            <${Button} icon="plus" label=${t("One replica more")} disabled=${!isUp} onClick=${() => scale(wanted + 1)} />
+          </div>
+        </div>
+      `}
+      ${isComing(model) && !ending.busy && html`<${LaunchProgress} name=${model.id} />`}
+      ${model.error && html`<${Notice} tone="error" text=${model.error} />`}
+      <${Failure} error=${ending.error ?? (ending.busy ? null : scaling.error)} />
+      ${model.notices.map((text) => html`<${Notice} text=${text} />`)}
+      ${isConfirming && html`
+        <${Confirm} title=${t("Terminate {name}?", { name: model.id })} action=${t("Terminate")} onConfirm=${end} onClose=${() => setConfirming(false)}>
+          ${t("Its open requests finish first, and then its memory is freed. Its downloaded files are kept.")}
+        <//>
+      `}
+    </article>
+  `;
+}
+
+// Its errors are not shown: the list of models reports the same ones, and a cancelled launch is a 404.
+function LaunchProgress({ name }) {
+  const { data } = usePoll((signal) => get(modelPath(name, "/progress"), signal), 0.5, [name]);
+  const { stage = "pending", progress = 0, downloaded_bytes: done, total_bytes: total } = data ?? {};
+  const text = {
+    pending: t("Preparing"),
+    downloading: t("Downloading"),
+    loading: t("Loading the weights"),
+    "warming up": t("Warming up"),
+    ready: t("Ready"),
+    failed: t("Failed"),
+  }[stage];
+  const isDownloading = stage === "downloading" && total > 0;
+  const percent = Math.floor(100 * (isDownloading ? done / total : progress));
+  const bytes = isDownloading ? `${t("{done} of {total}", { done: size(done), total: size(total) })} · ` : "";
+  return html`
+    <div class="progress">
+      <p>
+        <span><span class="spinner" />${text}</span>
+        <span class="muted">
+          ${`${bytes}${percent}%`}
+        </span>
+      </p>
+      <div class="track" role="progressbar" aria-label=${text} aria-valuenow=${percent}>
+        <i style=${{ width: `${percent}%` }} />
+      </div>
+    </div>
+  `;
+}

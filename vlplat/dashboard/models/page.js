@@ -1,0 +1,60 @@
+// The Models page: what runs, and what could.
+
+import { get } from "../lib/api.js";
+import { dismissFailure, fleet } from "../lib/fleet.js";
+import { t } from "../lib/i18n.js";
+import { usePoll } from "../lib/requests.js";
+import { modelLink } from "../lib/route.js";
+import { useStore } from "../lib/store.js";
+import { html, useState } from "../lib/ui.js";
+import { Button } from "../parts/controls.js";
+import { Empty, Notice, PageHeader, Section, Status, Waiting } from "../parts/displays.js";
+import { ModelCard } from "./card.js";
+import { Catalogue } from "./catalogue.js";
+import { LaunchDialog } from "./launch.js";
+
+export function ModelsPage() {
+  const { models, failures } = useStore(fleet);
+  const catalogue = usePoll((signal) => get("v1/catalogue", signal), 15);
+  const [form, setForm] = useState(null);
+  const choose = (ref) => setForm({ model_name: ref });
+  const starters = catalogue.data?.models.filter((entry) => entry.alias) ?? [];
+  const nothing = html`
+    <div class="card">
+      <${Empty} icon="models" title=${t("Nothing is running")}
+        text=${t("Start with one of these small models, or choose from the catalogue. You see whether it fits before its weights are downloaded.")}>
+        ${starters.map(({ alias }) => html`<${Button} onClick=${() => choose(alias)}>${alias}<//>`)}
+      <//>
+    </div>
+  `;
+  return html`
+    <div class="page">
+      <${PageHeader} title=${t("Models")} text=${t("Launch vision-language models, and look after those that run.")}>
+        <${Button} kind="primary" icon="plus" onClick=${() => choose("")}>${t("Launch a model")}<//>
+      <//>
+      <${Section} title=${t("Running")}>
+        ${failures.map((failure) => html`<${FailedLaunch} key=${failure.name} ...${failure} onRetry=${setForm} />`)}
+        ${models?.map((model) => html`<${ModelCard} key=${model.id} model=${model} />`) ?? html`<${Waiting} />`}
+        ${models?.length === 0 && failures.length === 0 && nothing}
+      <//>
+      <${Catalogue} catalogue=${catalogue.data} error=${catalogue.error} onChoose=${choose} />
+      ${form && html`<${LaunchDialog} start=${form} catalogue=${catalogue.data} onClose=${() => setForm(null)} />`}
+    </div>
+  `;
+}
+
+function FailedLaunch({ name, message, form, onRetry }) {
+  return html`
+    <article class="card model" aria-label=${name}>
+      <header>
+        <div class="model-name"><h3>${name}</h3><${Status} status="ERROR" /></div>
+        <div class="actions">
+          ${form && html`<${Button} onClick=${() => onRetry(form)}>${t("Change and retry")}<//>`}
+          <a class="button" href=${modelLink(name)}>${t("Events and log")}</a>
+          <${Button} kind="quiet" icon="close" label=${t("Dismiss")} onClick=${() => dismissFailure(name)} />
+        </div>
+      </header>
+      <${Notice} tone="error" text=${message} />
+    </article>
+  `;
+}

@@ -1,0 +1,89 @@
+// A memory plan, as a bar for each device.
+
+import { count, inTokens, modulesByDevice, size } from "../lib/format.js";
+import { t } from "../lib/i18n.js";
+import { html } from "../lib/ui.js";
+import { Button } from "../parts/controls.js";
+import { Empty, Facts, Failure, MemoryBar, Notice, Waiting } from "../parts/displays.js";
+
+export function PlanPanel({ plan: { data, error, stale }, hasModel, onRemedy }) {
+  function content() {
+    if (!hasModel) {
+      return html`<${Empty} icon="models" title=${t("Choose a model")} text=${t("Its memory plan appears here, and follows the options.")} />`;
+    }
+    if (data) return html`<${Plan} plan=${data} stale=${stale} onRemedy=${onRemedy} />`;
+    if (stale) return html`<${Waiting} text=${t("Reading the model's config. The first time takes some seconds.")} />`;
+    return html`<${Failure} error=${error} />`;
+  }
+  const verdict = data?.fits ? ["good", t("It fits")] : ["bad", t("{size} short", { size: size(data?.short_bytes ?? 0) })];
+  return html`
+    <section class="plan" aria-label=${t("Memory plan")} aria-busy=${hasModel && stale}>
+      <header>
+        <h3>${t("Memory plan")}</h3>
+        <span role="status">
+          ${data && (stale ? html`<span class="spinner" />` : html`<span class="status ${verdict[0]}">${verdict[1]}</span>`)}
+        </span>
+      </header>
+      ${content()}
+    </section>
+  `;
+}
+
+function Plan({ plan, stale, onRemedy }) {
+  const facts = [
+    [t("Backend"), plan.backend],
+    [t("Precision"), plan.dtype],
+    [t("Context"), count(plan.context_length)],
+    [t("KV cache"), inTokens(plan.kv_cache_tokens)],
+    [t("Largest image"), inTokens(plan.image_tokens)],
+    [t("Requests at once"), count(plan.concurrent_requests)],
+  ];
+  // The refusal's own list of remedies is indented, and they get buttons here.
+  const refusal = plan.refusal?.split("\n").filter((line) => !line.startsWith(" "));
+  return html`
+    <div class="plan-body">
+      <${DeviceUses} plan=${plan} />
+      ${plan.fits
+        ? html`<${Facts} facts=${facts} />`
+        : html`<${Notice} tone="error" text=${refusal.slice(0, plan.remedies.length ? -1 : undefined).join("\n")} />`}
+      ${plan.remedies.length > 0 && html`
+        <h4>${t("Each of these would fit")}</h4>
+        <ul class="remedies">
+          ${plan.remedies.map((remedy) => html`
+            <li>
+              <span>${remedy.text}</span>
+              ${!remedy.assume && html`<${Button} disabled=${stale} onClick=${() => onRemedy(remedy)}>${t("Apply")}<//>`}
+            </li>
+          `)}
+        </ul>
+      `}
+      ${plan.notices.map((text) => html`<${Notice} text=${text} />`)}
+    </div>
+  `;
+}
+
+/** With `isRunning`, what was free at the launch is left out, as it is no longer true. */
+export function DeviceUses({ plan, deviceMap = plan.device_map, isRunning }) {
+  const modules = new Map(modulesByDevice(deviceMap));
+  return plan.devices.map((use) => {
+    const free = Math.max(0, use.free_bytes);
+    const parts = [
+      { name: t("Weights"), bytes: use.weights_bytes, colour: "hue-0" },
+      { name: t("KV cache"), bytes: use.kv_cache_bytes, colour: "hue-1" },
+      { name: t("Vision peak"), bytes: use.vision_peak_bytes, colour: "hue-2" },
+      { name: t("Working"), bytes: use.working_bytes, colour: "hue-3" },
+      { name: t("Headroom"), bytes: isRunning ? 0 : use.headroom_bytes, colour: "hue-free" },
+    ];
+    const used = size(use.used_bytes);
+    return html`
+      <div class="device" key=${use.name}>
+        <header>
+          <b>${use.name}</b>
+          <span class="muted mono">${modules.get(use.name) ?? t("the process and its images")}</span>
+          <span>${isRunning ? used : t("{used} of {free} free", { used, free: size(free) })}</span>
+        </header>
+        <${MemoryBar} parts=${parts} limit=${use.headroom_bytes < 0 ? free : undefined} />
+      </div>
+    `;
+  });
+}

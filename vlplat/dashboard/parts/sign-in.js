@@ -1,0 +1,40 @@
+// Asking for an API key.
+
+import { session } from "../lib/api.js";
+import { signIn } from "../lib/auth.js";
+import { t } from "../lib/i18n.js";
+import { useAction } from "../lib/requests.js";
+import { html, useState } from "../lib/ui.js";
+import { Button, Check, Field } from "./controls.js";
+import { Failure, Message, Notice } from "./displays.js";
+import { Brand, Preferences } from "./sidebar.js";
+
+export function SignIn() {
+  const [key, setKey] = useState("");
+  const [onThisDevice, setOnThisDevice] = useState(false);
+  const { run, busy, error } = useAction();
+  function submit(event) {
+    event.preventDefault();
+    run(async () => {
+      if (await signIn(key.trim(), onThisDevice)) return;
+      throw new Error(t("The server does not know that key. Check that it is whole, and has not been revoked."));
+    });
+  }
+  return html`
+    <main class="alone">
+      <form class="card sign-in" onSubmit=${submit}>
+        <${Brand} />
+        <h1>${t("This server needs a key")}</h1>
+        ${session.state.key && !error && html`<${Notice} tone="warning" text=${t("The key that you gave before no longer works.")} />`}
+        <${Field} label=${t("API key")} type="password" required autofocus value=${key} onChange=${setKey} />
+        <${Check} label=${t("Remember it on this device")} checked=${onThisDevice} onChange=${setOnThisDevice} />
+        <${Failure} error=${error} />
+        <${Button} kind="primary" type="submit" disabled=${busy}>${t("Sign in")}<//>
+        <p class="muted">
+          <${Message} text=${t("No key? `vlplat keys create NAME --role admin` makes one, on the server's machine.")} />
+        </p>
+      </form>
+      <div class="preferences"><${Preferences} /></div>
+    </main>
+  `;
+}

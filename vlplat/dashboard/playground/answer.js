@@ -1,0 +1,74 @@
+// One answer: streaming it, and timing it.
+
+import { streamChat, wasAborted } from "../lib/api.js";
+import { chatRequest, explain } from "./request.js";
+
+export class Answer {
+  /** Then "done", "stopped" or "failed". */
+  state = "running";
+  text = "";
+  reasoning = "";
+  problem = null;
+  usage = null;
+  isCutShort = false;
+  firstTokenSeconds = null;
+  tokensPerSecond = null;
+  /** The picture that has boxes or points: { file, image, boxes, points }. */
+  marked = null;
+  #controller = new AbortController();
+
+  constructor(question) {
+    this.question = question;
+    this.isJson = Boolean(question.settings.schema.trim());
+  }
+
+  get isEmpty() {
+    return !this.text && !this.reasoning;
+  }
+
+  /** Closing the connection is what cancels the request in the server. */
+  stop() {
+    this.#controller.abort();
+  }
+
+  async run(onChange) {
+    let files = new Map();
+    try {
+      const request = chatRequest(this.question);
+      files = request.files;
+      await this.#read(request, onChange);
+      this.state = "done";
+    } catch (error) {
+      this.state = wasAborted(error) ? "stopped" : "failed";
+      if (this.state === "failed") this.problem = explain(error, files);
+    }
+    onChange();
+  }
+
+  async #read({ body, files }, onChange) {
+    const started = performance.now();
+    let first, latest;
+    for await (const chunk of streamChat(body, this.#controller.signal)) {
+      const { delta, finish_reason: reason, boxes = [], points = [] } = chunk.choices[0] ?? {};
+      if (delta?.content || delta?.reasoning_content) {
+        latest = performance.now();
+        first ??= latest;
+        this.firstTokenSeconds = (first - started) / 1000;
+        this.text += delta.content ?? "";
+        this.reasoning += delta.reasoning_content ?? "";
+      }
+      this.isCutShort ||= reason === "length";
+      const mark = boxes[0] ?? points[0];
+      if (mark) {
+        const image = chunk.images[mark.image];
+        this.marked = { file: files.get(image.part), image, boxes, points };
+      }
+      if (chunk.usage) {
+        this.usage = chunk.usage;
+        // What came all at once has no speed worth showing.
+        if (latest - first > 5) this.tokensPerSecond = (1000 * (chunk.usage.completion_tokens - 1)) / (latest - first);
+      }
+      onChange();
+    }
+  }
+}
