@@ -1,0 +1,111 @@
+"""A server with the scripted backend, and a browser tab as a user works it."""
+
+import io
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+from PIL import Image
+from playwright.sync_api import expect
+
+from tests.support import weightless
+from tests.support.server import Site
+
+MARKUP = "<img src=x onerror=alert(1)>"  # it can also be a model's name
+
+
+@contextmanager
+def scripted_site(home, **environment):
+    plugin = weightless.install(home / "plugin")
+    shutil.copy(Path(__file__).with_name("scripted.py"), plugin)
+    (info := plugin / "scripted-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: scripted\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[vlplat.backends]\nscripted = scripted:Scripted\n")
+    path = os.pathsep.join(filter(None, [str(plugin), os.environ.get("PYTHONPATH")]))
+    with Site(home, PYTHONPATH=path, **environment) as site, site.serving():
+        yield site
+
+
+def launch(site, name):
+    site.launch(site.home / "plugin", name, backend="scripted")
+
+
+def picture(colour, size=(200, 100), name=None):
+    Image.new("RGB", size, colour).save(file := io.BytesIO(), "PNG")
+    return {"name": name or f"{colour}.png", "mimeType": "image/png", "buffer": file.getvalue()}
+
+
+class Tab:
+    """`faults` has whatever a page must never do; `refusals`, the error replies that it was sent."""
+
+    def __init__(self, page, url):
+        self.page, self.url, self.faults, self.refusals = page, url, [], []
+        page.on("pageerror", lambda error: self.faults.append(error.stack))
+        page.on("dialog", self._on_alert)
+        page.on("console", self._on_console)
+        page.on("request", self._on_request)
+        page.on(
+            "response", lambda reply: reply.status < 400 or self.refusals.append((reply.url, reply.status))
+        )
+        self.draft = page.get_by_label("Message", exact=True)
+        self.answers = page.locator(".answer")
+        self.alert = page.get_by_role("alert")
+
+    def open(self, name):
+        self.page.goto(f"{self.url}/#/{name}")
+        return self
+
+    def button(self, name, within=None):
+        return (within or self.page).get_by_role("button", name=name, exact=True)
+
+    def field(self, label):
+        return self.page.get_by_label(label, exact=True)
+
+    def card(self, name):
+        return self.page.get_by_role("article", name=name, exact=True)
+
+    def section(self, name):
+        return self.page.get_by_role("region", name=name, exact=True)
+
+    def start_launch(self, source, name, backend=None):
+        self.button("Launch a model").click()
+        self.field("Model").fill(str(source))
+        self.field("Name").fill(name)
+        if backend:
+            self.field("Backend").select_option(backend)
+        self.button("Launch").click()
+
+    def attach(self, *files):
+        self.page.locator("input[type=file]").set_input_files(list(files))
+        expect(self.page.locator(".attachments li").last.locator(".cost").first).to_be_visible()
+
+    def send(self, text):
+        self.draft.fill(text)
+        self.draft.press("Enter")
+
+    def answered(self, count):
+        """The text of the last of so many whole answers."""
+        whole = self.page.locator(".answer.done")
+        whole.nth(count - 1).wait_for()
+        return "".join(whole.last.locator("> .markdown, > .code-block code").all_inner_texts())
+
+    def ask(self, text):
+        count = self.page.locator(".answer.done").count()
+        self.send(text)
+        return self.answered(count + 1)
+
+    def copied(self):
+        return self.page.evaluate("navigator.clipboard.readText()")
+
+    def _on_alert(self, dialog):
+        self.faults.append(f"A script ran: {dialog.message}")
+        dialog.dismiss()
+
+    def _on_console(self, message):
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            self.faults.append(message.text)
+
+    def _on_request(self, request):
+        if not request.url.removeprefix("blob:").startswith(f"{self.url}/"):
+            self.faults.append(f"It asked for {request.url}")
