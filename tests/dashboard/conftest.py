@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -5,14 +6,22 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.dashboard.support import Tab, launch, scripted_site
+from tests.support.web import hub
 
 expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """It serves the scripted backend as "ann"."""
-    with scripted_site(tmp_path_factory.mktemp("dashboard")) as site:
+    """It serves the scripted backend as "ann". Its hub has acme/stalls, with 8 MiB of weights."""
+    folder = tmp_path_factory.mktemp("checkpoint")
+    for name in ("config.json", "tokenizer.json", "preprocessor_config.json"):
+        (folder / name).write_text(json.dumps({"model_type": name}))
+    (folder / "model.safetensors").write_bytes(bytes(8 * 2**20))
+    with (
+        hub(folder) as mirror,
+        scripted_site(tmp_path_factory.mktemp("home"), HF_ENDPOINT=mirror.url) as site,
+    ):
         launch(site, "ann")
         yield site
 

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import io
 import itertools
-import os
 import re
 from dataclasses import replace
 
@@ -20,6 +19,10 @@ COLOURS = {(255, 0, 0): "red", (0, 0, 255): "blue"}
 
 
 class Scripted(weightless.Weightless):
+    def __init__(self, folder, options):
+        super().__init__(folder, options)
+        self.footprint = self.footprint.model_copy(update={"batches": True})  # so that it has a KV pool
+
     def load(self, name, plan, emit):
         super().load(name, plan, emit)  # which crashes, if the config says so
         return Model(name, plan, emit)
@@ -54,9 +57,6 @@ class Model(weightless.Model):
             return itertools.repeat("On. ")
         if prompt == "Stumble.":
             return ["Half ", Failed(VlplatError("It stumbled.", 500, "internal_error"))]
-        if prompt == "Poison.":
-            print("<i>Last words.</i>", flush=True)
-            os.abort()
         if isinstance(prompt, str) and prompt.startswith("Say: "):
             return re.findall(r".{1,16}", prompt.removeprefix("Say: "), re.DOTALL)
         if isinstance(prompt, str) and prompt.startswith("Digest "):

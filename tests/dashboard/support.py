@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from PIL import Image
-from playwright.sync_api import expect
 
 from tests.support import weightless
 from tests.support.server import Site
@@ -76,9 +75,15 @@ class Tab:
             self.field("Backend").select_option(backend)
         self.button("Launch").click()
 
-    def attach(self, *files):
+    def pick(self, *files):
         self.page.locator("input[type=file]").set_input_files(list(files))
-        expect(self.page.locator(".attachments li").last.locator(".cost").first).to_be_visible()
+
+    def counted(self):
+        self.page.locator(".cost").first.wait_for()
+
+    def attach(self, *files):
+        self.pick(*files)
+        self.counted()
 
     def send(self, text):
         self.draft.fill(text)

@@ -27,10 +27,13 @@ def test_charts_follow_a_running_request(tab, server):
     tab.button("Stop").click()  # it ran on while another page was shown
 
 
-def test_keys_are_made_asked_for_and_revoked_and_a_lost_server_is_reported(new_tab, tmp_path):
+def test_fresh_server_gets_keys_that_are_asked_for_and_revoked_and_is_then_lost(new_tab, tmp_path):
     with scripted_site(tmp_path) as site:
+        admin = new_tab(site).open("playground")
+        admin.page.get_by_role("link", name="Go to Models").click()
+        expect(admin.section("Running")).to_contain_text(re.compile("Nothing is running.*smolvlm"))
         launch(site, "ann")
-        admin = new_tab(site).open("cluster")
+        admin.open("cluster")
 
         def make(name):
             admin.field("New key's name").fill(name)

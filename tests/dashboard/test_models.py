@@ -1,14 +1,11 @@
-import json
 import re
-import shutil
 from urllib.parse import quote
 
 from playwright.sync_api import expect
 
-from tests.dashboard.support import MARKUP, scripted_site
+from tests.dashboard.support import MARKUP
 from tests.support import weightless
-from tests.support.server import eventually
-from tests.support.web import hub
+from tests.support.server import has_ended
 
 
 def test_model_with_markup_for_a_name_is_launched_scaled_read_about_and_terminated(tab, server):
@@ -80,18 +77,15 @@ def test_launch_that_crashes_says_why_and_is_listed_under_crashes(tab, server, t
     assert all(own["exit"]["cause"] == "crash" for own in server.http.get("/v1/crashes").json())
 
 
-def test_download_shows_its_bytes_and_can_be_cancelled(new_tab, tmp_path):
-    folder = weightless.install(tmp_path / "checkpoint")
-    shutil.rmtree(folder / "weightless-1.dist-info")
-    (folder / "model.safetensors").write_bytes(bytes(8 * 2**20))
-    for name in ("tokenizer.json", "preprocessor_config.json"):
-        (folder / name).write_text(json.dumps({"name": name}))
-    with hub(folder) as mirror, scripted_site(tmp_path / "home", HF_ENDPOINT=mirror.url) as site:
-        tab = new_tab(site).open("playground")
-        tab.page.get_by_role("link", name="Go to Models").click()
-        expect(tab.section("Running")).to_contain_text("Nothing is running")
-        tab.start_launch("acme/stalls", "", "scripted")
-        expect(card := tab.card("stalls")).to_contain_text(re.compile(r"Downloading[34]\.\d MiB of 8\.0 MiB"))
-        tab.button("Cancel", card).click()
-        expect(tab.section("Running")).to_contain_text("Nothing is running")
-        eventually(lambda: len(site.processes()) == 1)
+def test_download_shows_its_bytes_and_can_be_cancelled(tab, server):
+    def is_downloading():
+        return any(
+            "vlplat.models.downloader" in own.cmdline() for own in server.processes() if not has_ended(own)
+        )
+
+    tab.open("models").start_launch("acme/stalls", "", "scripted")
+    expect(card := tab.card("stalls")).to_contain_text(re.compile(r"Downloading[\d.]+ [KM]iB of 8\.0 MiB"))
+    assert is_downloading()
+    tab.button("Cancel", card).click()
+    expect(card).to_have_count(0)
+    assert not is_downloading()

@@ -28,8 +28,11 @@ def go_through(site, new_tab, source, name, backend, pictures):
 
     def begin(shown, max_tokens):
         for tab, file in zip(tabs, shown, strict=True):
-            tab.field("Max tokens").fill(max_tokens)
-            tab.attach(file)
+            tab.pick(file)
+        for tab in tabs:
+            if backend != "scripted":  # whose answers are short, but for its story
+                tab.field("Max tokens").fill(max_tokens)
+            tab.counted()
 
     def reset():
         for tab in tabs:

@@ -38,7 +38,11 @@ function App() {
 
 function Connecting() {
   const { error } = usePoll(connect, 2);
-  return html`<main class="alone">${error ? html`<${Notice} tone="error" text=${error.message} />` : html`<${Waiting} />`}</main>`;
+  return html`
+    <main class="alone">
+      ${error ? html`<${Notice} tone="error" text=${error.message} />` : html`<${Waiting} />`}
+    </main>
+  `;
 }
 
 function Shell({ role }) {
@@ -63,7 +67,9 @@ function Shell({ role }) {
     <div class="shell">
       <${Sidebar} page=${page} isReachable=${error?.code !== "unreachable"} />
       <main key="${page} ${model}">
-        ${error && html`<div class="banner"><${Notice} tone="error" text="${error.message} ${t("This page keeps trying.")}" /></div>`}
+        ${error && html`
+          <div class="banner"><${Notice} tone="error" text="${error.message} ${t("This page keeps trying.")}" /></div>
+        `}
         ${content()}
       </main>
     </div>
@@ -71,7 +77,9 @@ function Shell({ role }) {
 }
 
 function ChatOnly() {
-  const text = t("This page needs an admin key. `vlplat keys create NAME --role admin` makes one, on the server's machine.");
+  const text = t(
+    "This page needs an admin key. `vlplat keys create NAME --role admin` makes one, on the server's machine.",
+  );
   return html`
     <div class="alone">
       <${Empty} icon="key" title=${t("Your key may only chat")} text=${text}>

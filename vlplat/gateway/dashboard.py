@@ -39,11 +39,11 @@ def dashboard_routes() -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
     @routes.api_route("/", methods=["GET", "HEAD"])
-    def page(request: Request) -> Response:
+    async def page(request: Request) -> Response:
         return _respond(request, "index.html")
 
     @routes.api_route(_PREFIX + "{name:path}", methods=["GET", "HEAD"])
-    def asset(request: Request, name: str) -> Response:
+    async def asset(request: Request, name: str) -> Response:
         return _respond(request, name)
 
     return routes

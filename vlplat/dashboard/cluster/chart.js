@@ -36,8 +36,11 @@ export function Chart({ title, points, lines, format, least }) {
   return html`
     <figure class="card chart" aria-label=${title}>
       <figcaption><h3>${title}</h3><p>${lines.map(reading)}</p></figcaption>
-      <div class="scale" aria-hidden="true"><span>${format(top)}</span><span>${format(top / 2)}</span><span>0</span></div>
-      <svg viewBox="0 0 100 100" preserveAspectRatio="none" aria-hidden="true" onPointerMove=${point} onPointerLeave=${() => setPointedAt(null)}>
+      <div class="scale" aria-hidden="true">
+        <span>${format(top)}</span><span>${format(top / 2)}</span><span>0</span>
+      </div>
+      <svg viewBox="0 0 100 100" preserveAspectRatio="none" aria-hidden="true"
+        onPointerMove=${point} onPointerLeave=${() => setPointedAt(null)}>
         <path class="grid" d="M0,0H100M0,50H100M0,100H100" />
         ${lines.map(draw)}
         ${pointed && html`<path class="cursor" d="M${x(pointed)},0V100" />`}

@@ -61,14 +61,16 @@ export function Keys() {
         ${keys.data?.length > 0 && html`
           <div class="scrolls">
             <table>
-              <thead><tr><th>${t("Name")}</th><th>${t("Role")}</th><th>${t("Key")}</th><th>${t("Created")}</th><td /></tr></thead>
+              <thead>
+                <tr><th>${t("Name")}</th><th>${t("Role")}</th><th>${t("Key")}</th><th>${t("Created")}</th><td /></tr>
+              </thead>
               <tbody>${keys.data.map(row)}</tbody>
             </table>
           </div>
         `}
         ${made && html`
           <div class="secret" role="status">
-            <p>${t("Copy the key of {name} now. It is not shown again.", made)}</p>
+            <p>${t("Copy the key “{name}” now. It is not shown again.", made)}</p>
             <code>${made.key}</code>
             <div class="actions">
               <${CopyButton} kind="" text=${made.key}>${t("Copy")}<//>
@@ -78,13 +80,15 @@ export function Keys() {
         `}
         <form onSubmit=${create}>
           <${Field} label=${t("New key's name")} required value=${name} onChange=${setName} />
-          <${Field} label=${t("Role")} choices=${Object.entries(roles)} value=${needsKey ? role : "admin"} disabled=${!needsKey} onChange=${setRole} />
+          <${Field} label=${t("Role")} choices=${Object.entries(roles)} value=${needsKey ? role : "admin"}
+            disabled=${!needsKey} onChange=${setRole} />
           <${Button} type="submit" icon="key" disabled=${busy}>${t("Make a key")}<//>
         </form>
         <${Failure} error=${error} />
       </div>
       ${doomed && html`
-        <${Confirm} title=${t("Revoke {name}?", doomed)} action=${t("Revoke")} onConfirm=${revoke} onClose=${() => setDoomed(null)}>
+        <${Confirm} title=${t("Revoke {name}?", doomed)} action=${t("Revoke")} onConfirm=${revoke}
+          onClose=${() => setDoomed(null)}>
           ${isLast
             ? t("It is the last stored key. Without any, a server on loopback lets every program on its machine in.")
             : t("Whatever uses it is refused from now on.")}

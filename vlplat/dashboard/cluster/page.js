@@ -27,23 +27,28 @@ export function ClusterPage({ metricsError }) {
 
 function Load({ workers, error }) {
   const { points, totals } = useStore(samples);
+  const hits = totals?.promptTokens && `${Math.round((100 * totals.cachedTokens) / totals.promptTokens)}%`;
   const tiles = [
     [t("Workers"), workers && count(workers.length)],
     [t("Ready replicas"), totals && count(totals.replicas)],
     [t("Answers so far"), totals && count(totals.answers)],
-    [t("Prompt tokens from the cache"), totals?.promptTokens && `${Math.round((100 * totals.cachedTokens) / totals.promptTokens)}%`],
+    [t("Prompt tokens from the cache"), hits],
   ].map(([name, value]) => [name, value || "–"]);
   const line = (field, name, hue) => ({ field, name, colour: `hue-${hue}` });
   return html`
     <div class="tiles"><${Facts} facts=${tiles} /></div>
-    <${Section} title=${t("Load")} aside=${html`<span class="muted">${t("Of the requests through this gateway")}</span>`}>
+    <${Section} title=${t("Load")}
+      aside=${html`<span class="muted">${t("Of the requests through this gateway")}</span>`}>
       <${PollFailure} error=${error} />
       <div class="charts">
-        <${Chart} title=${t("Throughput")} points=${points} format=${rate} least=${10} lines=${[line("throughput", t("tokens/s"), 0)]} />
+        <${Chart} title=${t("Throughput")} points=${points} format=${rate} least=${10}
+          lines=${[line("throughput", t("tokens/s"), 0)]} />
         <${Chart} title=${t("Queue")} points=${points} format=${count} least=${4}
           lines=${[line("open", t("open"), 1), line("waiting", t("waiting"), 3)]} />
-        <${Chart} title=${t("Time to first token")} points=${points} format=${duration} least=${0.1} lines=${[line("firstToken", t("mean"), 2)]} />
-        <${Chart} title=${t("Time between tokens")} points=${points} format=${duration} least=${0.01} lines=${[line("nextToken", t("mean"), 4)]} />
+        <${Chart} title=${t("Time to first token")} points=${points} format=${duration} least=${0.1}
+          lines=${[line("firstToken", t("mean"), 2)]} />
+        <${Chart} title=${t("Time between tokens")} points=${points} format=${duration} least=${0.01}
+          lines=${[line("nextToken", t("mean"), 4)]} />
       </div>
     <//>
   `;
@@ -59,7 +64,9 @@ function Workers({ workers }) {
         <${Facts} facts=${[[t("Address"), address], [t("Replicas"), models.length]]} />
       </header>
       ${byWorker.get(name)?.map((device) => html`<${Device} key=${device.name} device=${device} />`) ??
-      (devices.data && html`<${Notice} tone="warning" text=${t("It has not reported its devices. If that lasts, read its log.")} />`)}
+      (devices.data && html`
+        <${Notice} tone="warning" text=${t("It has not reported its devices. If that lasts, read its log.")} />
+      `)}
     </article>
   `;
   return html`
@@ -77,9 +84,17 @@ function Workers({ workers }) {
 }
 
 function Device({ device: { name, label, total_bytes: total, free_bytes: free, models } }) {
-  const held = Object.entries(models).map(([model, bytes], index) => ({ name: model, bytes, colour: `hue-${index % 5}` }));
+  const held = Object.entries(models).map(([model, bytes], index) => ({
+    name: model,
+    bytes,
+    colour: `hue-${index % 5}`,
+  }));
   const other = total - free - held.reduce((sum, part) => sum + part.bytes, 0);
-  const parts = [...held, { name: t("Other programs"), bytes: other, colour: "hue-other" }, { name: t("Free"), bytes: free, colour: "hue-free" }];
+  const parts = [
+    ...held,
+    { name: t("Other programs"), bytes: other, colour: "hue-other" },
+    { name: t("Free"), bytes: free, colour: "hue-free" },
+  ];
   return html`
     <div class="device">
       <header><b>${name}</b><span class="muted">${label}</span><span>${size(total)}</span></header>
@@ -94,7 +109,9 @@ function Crashes() {
     <${Section} title=${t("Recent crashes")}>
       <${PollFailure} error=${error} />
       ${data?.length > 0 && html`<${EventList} events=${data} />`}
-      ${data?.length === 0 && html`<p class="card calm">${t("None. A replica that dies is started again, and its cause is shown here.")}</p>`}
+      ${data?.length === 0 && html`
+        <p class="card calm">${t("None. A replica that dies is started again, and its cause is shown here.")}</p>
+      `}
     <//>
   `;
 }

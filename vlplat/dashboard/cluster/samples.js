@@ -44,5 +44,7 @@ export async function takeSample(signal) {
 /** Each value by its series: the name with its labels, which Prometheus's client sorts. */
 function parse(text) {
   const lines = text.split("\n").filter((line) => line.startsWith("vlplat_"));
-  return new Map(lines.map((line) => [line.slice(0, line.lastIndexOf(" ")), Number(line.slice(line.lastIndexOf(" ")))]));
+  return new Map(
+    lines.map((line) => [line.slice(0, line.lastIndexOf(" ")), Number(line.slice(line.lastIndexOf(" ")))]),
+  );
 }

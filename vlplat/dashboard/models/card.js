@@ -42,9 +42,14 @@ export function ModelCard({ model, onItsPage }) {
       <header>
         <div class="model-name"><h3>${model.id}</h3><${Status} status=${status} /><p>${model.source}</p></div>
         <div class="actions">
-          ${isUp && html`<a class="button" href="#/playground" onClick=${() => chooseModel(0, model.id)}><${Icon} name="playground" />${t("Chat")}</a>`}
+          ${isUp && html`
+            <a class="button" href="#/playground" onClick=${() => chooseModel(0, model.id)}>
+              <${Icon} name="playground" />${t("Chat")}
+            </a>
+          `}
           ${!onItsPage && html`<a class="button" href=${modelLink(model.id)}>${t("Details")}</a>`}
-          <${Button} kind="warning" disabled=${status === "TERMINATING"} onClick=${isFirstLoad ? end : () => setConfirming(true)}>
+          <${Button} kind="warning" disabled=${status === "TERMINATING"}
+            onClick=${isFirstLoad ? end : () => setConfirming(true)}>
             ${isFirstLoad ? t("Cancel") : t("Terminate")}
           <//>
         </div>
@@ -54,9 +59,11 @@ export function ModelCard({ model, onItsPage }) {
           <${Facts} facts=${facts} />
           <div class="stepper" role="group" aria-label=${t("Replicas")}>
             <span class="muted">${t("Replicas")}</span>
-            <${Button} icon="minus" label=${t("One replica fewer")} disabled=${!isUp || wanted < 2} onClick=${() => scale(wanted - 1)} />
+            <${Button} icon="minus" label=${t("One replica fewer")} disabled=${!isUp || wanted < 2}
+              onClick=${() => scale(wanted - 1)} />
             <output title=${t("Ready, of those wanted")}>${`${model.ready_replicas} / ${wanted}`}</output>
-            <${Button} icon="plus" label=${t("One replica more")} disabled=${!isUp} onClick=${() => scale(wanted + 1)} />
+            <${Button} icon="plus" label=${t("One replica more")} disabled=${!isUp}
+              onClick=${() => scale(wanted + 1)} />
           </div>
         </div>
       `}
@@ -65,7 +72,8 @@ export function ModelCard({ model, onItsPage }) {
       <${Failure} error=${ending.error ?? (ending.busy ? null : scaling.error)} />
       ${model.notices.map((text) => html`<${Notice} text=${text} />`)}
       ${isConfirming && html`
-        <${Confirm} title=${t("Terminate {name}?", { name: model.id })} action=${t("Terminate")} onConfirm=${end} onClose=${() => setConfirming(false)}>
+        <${Confirm} title=${t("Terminate {name}?", { name: model.id })} action=${t("Terminate")}
+          onConfirm=${end} onClose=${() => setConfirming(false)}>
           ${t("Its open requests finish first, and then its memory is freed. Its downloaded files are kept.")}
         <//>
       `}

@@ -14,6 +14,9 @@ export function Catalogue({ catalogue, error, onChoose }) {
     (entry.downloaded || !onlyDownloaded) &&
     words.every((word) => [entry.ref, entry.alias, entry.hub_id].join(" ").toLowerCase().includes(word));
   const series = Map.groupBy(catalogue?.models.filter(matches) ?? [], (entry) => entry.ref.split(":")[0]);
+  // Those that are downloaded come first, then those that have an alias, which are the ones to start with.
+  const rank = ([, entries]) => 2 * entries.some((own) => own.downloaded) + entries.some((own) => own.alias);
+  const cards = [...series].sort((one, other) => rank(other) - rank(one));
   const filters = html`
     <div class="actions">
       <${Check} label=${t("Downloaded")} checked=${onlyDownloaded} onChange=${setOnlyDownloaded} />
@@ -30,11 +33,14 @@ export function Catalogue({ catalogue, error, onChoose }) {
       ${catalogue?.problems.map((text) => html`<${Notice} tone="warning" text=${text} />`)}
       ${!catalogue && !error && html`<${Waiting} />`}
       <div class="catalogue">
-        ${[...series].map(([name, entries]) => html`<${Series} key=${name} name=${name} entries=${entries} onChoose=${onChoose} />`)}
+        ${cards.map(([name, entries]) => html`
+          <${Series} key=${name} name=${name} entries=${entries} onChoose=${onChoose} />
+        `)}
       </div>
       ${catalogue && series.size === 0 && html`
         <div class="card">
-          <${Empty} icon="search" title=${t("Nothing in the catalogue matches")} text=${t("You can also launch any hub id, or a folder on the server.")}>
+          <${Empty} icon="search" title=${t("Nothing in the catalogue matches")}
+            text=${t("You can also launch any hub id, or a folder on the server.")}>
             <${Button} onClick=${() => onChoose(search.trim())}>${t("Launch another model")}<//>
           <//>
         </div>

@@ -21,6 +21,7 @@ export function LaunchDialog({ start, catalogue, onClose }) {
     form.model_name === start.model_name ? 0.2 : 0.7,
     [JSON.stringify(planned)],
   );
+  const isTooLarge = !plan.stale && plan.data?.fits === false;
   const blamed = [launching.error, !plan.stale && plan.error].map((error) => error?.param);
   const change = (name) => (value) => setForm((earlier) => ({ ...earlier, [name]: value }));
   const bind = (name) => ({ value: form[name], onChange: change(name), "aria-invalid": blamed.includes(name) });
@@ -46,9 +47,11 @@ export function LaunchDialog({ start, catalogue, onClose }) {
               hint=${t("A name from the catalogue, a hub id, or a folder on the server.")} />
             <${Field} label=${t("Name")} placeholder=${t("The model's own")} ...${bind("model_uid")} />
             <${Field} label=${t("Replicas")} ...${number("replicas", "1")} />
-            <${Field} label=${t("Backend")} choices=${choices(automatic, catalogue?.backends ?? [])} ...${bind("backend")} />
-            <${Field} label=${t("Devices")} placeholder=${t("Automatic, or cuda:0,cuda:1")} ...${bind("devices")} />
-            <${Field} label=${t("Precision")} choices=${choices(automatic, ["bfloat16", "float16", "float32"])} ...${bind("dtype")} />
+            <${Field} label=${t("Backend")} choices=${choices(automatic, catalogue?.backends ?? [])}
+              ...${bind("backend")} />
+            <${Field} label=${t("Devices")} placeholder=${t("Automatic, or cuda:0")} ...${bind("devices")} />
+            <${Field} label=${t("Precision")} choices=${choices(automatic, ["bfloat16", "float16", "float32"])}
+              ...${bind("dtype")} />
             <${Field} label=${t("Quantise")} choices=${choices(t("No"), ["int8", "int4"])} ...${bind("quantize")} />
             <${Field} label=${t("Context, in tokens")} ...${number("context", automatic)} />
             <${Field} label=${t("KV cache")} placeholder=${t("Automatic, or 4GiB")} ...${bind("kv_cache")} />
@@ -58,18 +61,22 @@ export function LaunchDialog({ start, catalogue, onClose }) {
               <div class="fields">
                 <${Field} label=${t("Longest queue")} ...${number("max_queue", "512")} />
                 <${Field} label=${t("Unload when idle for, in seconds")} ...${number("idle_timeout", t("Never"))} />
-                <${Check} label=${t("Run the layers that do not fit on the CPU")} checked=${form.cpu_spill} onChange=${change("cpu_spill")} />
-                <${Check} label=${t("Trust the checkpoint's own Python")} checked=${form.trust_remote_code} onChange=${change("trust_remote_code")} />
-                <${Field} label=${t("Other options, as JSON")} wide rows="3" class="mono" placeholder='{"device_map": {…}}' ...${bind("extra")} />
+                <${Check} label=${t("Run the layers that do not fit on the CPU")}
+                  checked=${form.cpu_spill} onChange=${change("cpu_spill")} />
+                <${Check} label=${t("Trust the checkpoint's own Python")}
+                  checked=${form.trust_remote_code} onChange=${change("trust_remote_code")} />
+                <${Field} label=${t("Other options, as JSON")} wide rows="3" class="mono"
+                  placeholder='{"device_map": {…}}' ...${bind("extra")} />
               </div>
             </details>
           </div>
           <${PlanPanel} plan=${plan} hasModel=${hasModel} onRemedy=${(remedy) => setForm(withRemedy(form, remedy))} />
         </div>
         <footer>
+          ${isTooLarge && html`<span class="status bad">${t("It does not fit")}</span>`}
           <${Failure} error=${launching.error} />
           <${Button} onClick=${onClose}>${t("Cancel")}<//>
-          <${Button} kind="primary" type="submit" disabled=${launching.busy || (!plan.stale && plan.data?.fits === false)}>${t("Launch")}<//>
+          <${Button} kind="primary" type="submit" disabled=${launching.busy || isTooLarge}>${t("Launch")}<//>
         </footer>
       </form>
     <//>

@@ -9,19 +9,26 @@ import { Empty, Facts, Failure, MemoryBar, Notice, Waiting } from "../parts/disp
 export function PlanPanel({ plan: { data, error, stale }, hasModel, onRemedy }) {
   function content() {
     if (!hasModel) {
-      return html`<${Empty} icon="models" title=${t("Choose a model")} text=${t("Its memory plan appears here, and follows the options.")} />`;
+      return html`
+        <${Empty} icon="models" title=${t("Choose a model")}
+          text=${t("Its memory plan appears here, and follows the options.")} />
+      `;
     }
     if (data) return html`<${Plan} plan=${data} stale=${stale} onRemedy=${onRemedy} />`;
     if (stale) return html`<${Waiting} text=${t("Reading the model's config. The first time takes some seconds.")} />`;
     return html`<${Failure} error=${error} />`;
   }
-  const verdict = data?.fits ? ["good", t("It fits")] : ["bad", t("{size} short", { size: size(data?.short_bytes ?? 0) })];
+  const verdict = data?.fits
+    ? ["good", t("It fits")]
+    : ["bad", t("{size} short", { size: size(data?.short_bytes ?? 0) })];
   return html`
     <section class="plan" aria-label=${t("Memory plan")} aria-busy=${hasModel && stale}>
       <header>
         <h3>${t("Memory plan")}</h3>
         <span role="status">
-          ${data && (stale ? html`<span class="spinner" />` : html`<span class="status ${verdict[0]}">${verdict[1]}</span>`)}
+          ${data && (stale
+            ? html`<span class="spinner" />`
+            : html`<span class="status ${verdict[0]}">${verdict[1]}</span>`)}
         </span>
       </header>
       ${content()}
@@ -52,7 +59,9 @@ function Plan({ plan, stale, onRemedy }) {
           ${plan.remedies.map((remedy) => html`
             <li>
               <span>${remedy.text}</span>
-              ${!remedy.assume && html`<${Button} disabled=${stale} onClick=${() => onRemedy(remedy)}>${t("Apply")}<//>`}
+              ${!remedy.assume && html`
+                <${Button} disabled=${stale} onClick=${() => onRemedy(remedy)}>${t("Apply")}<//>
+              `}
             </li>
           `)}
         </ul>

@@ -7,7 +7,8 @@ import { Icon } from "./icons.js";
 /** With `label` and no children, it is an icon alone. */
 export function Button({ icon, label, kind = "", children, ...rest }) {
   return html`
-    <button type="button" class="button ${kind} ${children ? "" : "square"}" title=${label} aria-label=${label} ...${rest}>
+    <button type="button" class="button ${kind} ${children ? "" : "square"}"
+      title=${label} aria-label=${label} ...${rest}>
       ${icon && html`<${Icon} name=${icon} />`}${children && html`<span>${children}</span>`}
     </button>
   `;
@@ -56,7 +57,11 @@ export function Field({ label, hint, problem, choices, suggestions, rows, onChan
     ...rest,
   };
   const input = choices
-    ? html`<select ...${shared}>${choices.map(([value, text]) => html`<option value=${value}>${text}</option>`)}</select>`
+    ? html`
+        <select ...${shared}>
+          ${choices.map(([value, text]) => html`<option value=${value}>${text}</option>`)}
+        </select>
+      `
     : rows
       ? html`<textarea rows=${rows} spellcheck=${false} ...${shared} />`
       : html`<input autocomplete="off" spellcheck=${false} list=${suggestions && `${id}-list`} ...${shared} />`;
@@ -64,7 +69,9 @@ export function Field({ label, hint, problem, choices, suggestions, rows, onChan
     <div class="field ${wide ? "wide" : ""}">
       <label for=${id}>${label}</label>
       ${input}
-      ${suggestions && html`<datalist id="${id}-list">${suggestions.map((text) => html`<option value=${text} />`)}</datalist>`}
+      ${suggestions && html`
+        <datalist id="${id}-list">${suggestions.map((text) => html`<option value=${text} />`)}</datalist>
+      `}
       ${(problem || hint) && html`<small id="${id}-note" class=${problem ? "problem" : ""}>${problem || hint}</small>`}
     </div>
   `;

@@ -54,7 +54,9 @@ export function Status({ status }) {
 /** `facts` are [name, value] pairs. Those with no value are left out. */
 export function Facts({ facts }) {
   const known = facts.filter(([, value]) => value || value === 0);
-  return html`<dl class="facts">${known.map(([name, value]) => html`<div><dt>${name}</dt><dd>${value}</dd></div>`)}</dl>`;
+  return html`
+    <dl class="facts">${known.map(([name, value]) => html`<div><dt>${name}</dt><dd>${value}</dd></div>`)}</dl>
+  `;
 }
 
 /** `parts` have a name, bytes and a colour's class. With `limit`, a mark shows where the memory ends. */
@@ -63,11 +65,15 @@ export function MemoryBar({ parts, limit }) {
   const total = shown.reduce((sum, part) => sum + part.bytes, 0);
   return html`
     <div class="bar" aria-hidden="true">
-      ${shown.map((part) => html`<i key=${part.name} class=${part.colour} style=${{ flexGrow: (1000 * part.bytes) / total }} />`)}
+      ${shown.map((part) => html`
+        <i key=${part.name} class=${part.colour} style=${{ flexGrow: (1000 * part.bytes) / total }} />
+      `)}
       ${limit < total && html`<b class="over" style=${{ left: `${(100 * limit) / total}%` }} />`}
     </div>
     <ul class="legend">
-      ${shown.map((part) => html`<li><i class=${part.colour} /><span>${part.name}</span><b>${size(part.bytes)}</b></li>`)}
+      ${shown.map((part) => html`
+        <li><i class=${part.colour} /><span>${part.name}</span><b>${size(part.bytes)}</b></li>
+      `)}
     </ul>
   `;
 }

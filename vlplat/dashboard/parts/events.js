@@ -11,7 +11,9 @@ export const shortId = (replicaId) => replicaId.slice(0, 6); // as the log has i
 /** Newest first. Those that have a `model` link to it. */
 export function EventList({ events }) {
   const key = (event) => `${event.event_ts} ${event.replica_id}`;
-  return html`<ol class="card events">${events.map((event) => html`<${Event} key=${key(event)} event=${event} />`)}</ol>`;
+  return html`
+    <ol class="card events">${events.map((event) => html`<${Event} key=${key(event)} event=${event} />`)}</ol>
+  `;
 }
 
 function Event({ event }) {
@@ -27,7 +29,9 @@ function Event({ event }) {
         <span class="muted">${[moment(event.event_ts), ...where].filter(Boolean).join(" · ")}</span>
       </div>
       <p><${Message} text=${event.event_content} /></p>
-      ${lastWords && html`<details><summary>${t("Its last output")}</summary><pre class="log" tabindex="0">${lastWords}</pre></details>`}
+      ${lastWords && html`
+        <details><summary>${t("Its last output")}</summary><pre class="log" tabindex="0">${lastWords}</pre></details>
+      `}
     </li>
   `;
 }

@@ -62,7 +62,10 @@ function node(token, depth) {
       const row = (tag, cells) => h("tr", null, cells.map((cell) => h(tag, { class: cell.align }, inner(cell))));
       return html`
         <div class="scrolls" tabindex="0">
-          <table><thead>${row("th", token.header)}</thead><tbody>${token.rows.map((cells) => row("td", cells))}</tbody></table>
+          <table>
+            <thead>${row("th", token.header)}</thead>
+            <tbody>${token.rows.map((cells) => row("td", cells))}</tbody>
+          </table>
         </div>
       `;
     }

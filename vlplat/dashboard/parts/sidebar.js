@@ -19,10 +19,9 @@ export function Sidebar({ page, isReachable }) {
     <header class="sidebar">
       <${Brand} />
       <nav aria-label=${t("Pages")}>
-        ${Object.entries(pageTitles()).map(
-          ([name, title]) =>
-            html`<a href="#/${name}" aria-current=${name === page ? "page" : null}><${Icon} name=${name} />${title}</a>`,
-        )}
+        ${Object.entries(pageTitles()).map(([name, title]) => html`
+          <a href="#/${name}" aria-current=${name === page ? "page" : null}><${Icon} name=${name} />${title}</a>
+        `)}
       </nav>
       <div class="server">
         <span class="status ${isReachable ? "good" : "bad"}">${isReachable ? t("Connected") : t("No answer")}</span>

@@ -25,7 +25,9 @@ export function SignIn() {
       <form class="card sign-in" onSubmit=${submit}>
         <${Brand} />
         <h1>${t("This server needs a key")}</h1>
-        ${session.state.key && !error && html`<${Notice} tone="warning" text=${t("The key that you gave before no longer works.")} />`}
+        ${session.state.key && !error && html`
+          <${Notice} tone="warning" text=${t("The key that you gave before no longer works.")} />
+        `}
         <${Field} label=${t("API key")} type="password" required autofocus value=${key} onChange=${setKey} />
         <${Check} label=${t("Remember it on this device")} checked=${onThisDevice} onChange=${setOnThisDevice} />
         <${Failure} error=${error} />

@@ -13,15 +13,18 @@ export function CodeDialog({ state, onClose }) {
   const turns = hasDraft(state) ? [...state.turns, { text: state.draft.trim(), files: state.files }] : state.turns;
   const files = turns.flatMap((turn) => turn.files);
   // A pasted picture is on no disk, and two files of one name cannot be in one folder.
-  const mustEmbed = files.some((file) => file.isPasted || files.some((other) => other.name === file.name && other.base64 !== file.base64));
+  const mustEmbed = files.some(
+    (file) => file.isPasted || files.some((other) => other.name === file.name && other.base64 !== file.base64),
+  );
   const [language, setLanguage] = useState("curl");
   const [side, setSide] = useState(0);
   const [wantsEmbedded, setWantsEmbedded] = useState(false);
+  const { needsKey } = session.state;
   const embeds = mustEmbed || wantsEmbedded;
   let [code, failure] = ["", null];
   try {
     const question = { model: state.models[side], side, turns, settings: state.settings };
-    code = { curl: asCurl, python: asPython }[language](question, { endpoint, needsKey: session.state.needsKey, embeds });
+    code = { curl: asCurl, python: asPython }[language](question, { endpoint, needsKey, embeds });
   } catch (error) {
     failure = error;
   }
@@ -30,15 +33,25 @@ export function CodeDialog({ state, onClose }) {
     <${Dialog} title=${t("Copy as curl or Python")} kind="medium" onClose=${onClose}>
       <div class="dialog-body snippet">
         <div class="actions">
-          <${Switcher} label=${t("Language")} value=${language} onChange=${setLanguage} choices=${[["curl", "curl"], ["python", "Python"]]} />
-          ${state.models.length > 1 && html`<${Switcher} label=${t("Model")} value=${side} onChange=${setSide} choices=${[...state.models.entries()]} />`}
-          ${files.length > 0 && html`<${Check} label=${t("Put the files in the code")} checked=${embeds} disabled=${mustEmbed} onChange=${setWantsEmbedded} />`}
+          <${Switcher} label=${t("Language")} value=${language} onChange=${setLanguage}
+            choices=${[["curl", "curl"], ["python", "Python"]]} />
+          ${state.models.length > 1 && html`
+            <${Switcher} label=${t("Model")} value=${side} onChange=${setSide} choices=${[...state.models.entries()]} />
+          `}
+          ${files.length > 0 && html`
+            <${Check} label=${t("Put the files in the code")} checked=${embeds} disabled=${mustEmbed}
+              onChange=${setWantsEmbedded} />
+          `}
         </div>
         ${failure ? html`<${Failure} error=${failure} />` : html`<pre class="log" tabindex="0">${shown}</pre>`}
       </div>
       <footer>
         ${files.length > 0 && html`
-          <p class="muted">${embeds ? t("The files are shortened here, and copied whole.") : t("Run it in the folder that holds the files.")}</p>
+          <p class="muted">
+            ${embeds
+              ? t("The files are shortened here, and copied whole.")
+              : t("Run it in the folder that holds the files.")}
+          </p>
         `}
         <${CopyButton} kind="primary" text=${code} disabled=${!code} autofocus>${t("Copy")}<//>
       </footer>

@@ -5,7 +5,9 @@ import { t } from "../lib/i18n.js";
 import { html, useLayoutEffect, useRef } from "../lib/ui.js";
 import { Button } from "../parts/controls.js";
 import { Notice } from "../parts/displays.js";
-import { attach, changeSettings, choosePages, conversation, detach, hasDraft, isAnswering, send, stop } from "./conversation.js";
+import {
+  attach, changeSettings, choosePages, conversation, detach, hasDraft, isAnswering, send, stop,
+} from "./conversation.js";
 import { useCosts } from "./costs.js";
 import { Preview } from "./preview.js";
 
@@ -54,7 +56,9 @@ export function Composer({ state }) {
   }
   return html`
     <div class="composer-area">
-      ${[...new Set([problem, costs.error?.message, ...problems].filter(Boolean))].map((text) => html`<${Notice} tone="error" text=${text} />`)}
+      ${[...new Set([problem, costs.error?.message, ...problems].filter(Boolean))].map((text) => html`
+        <${Notice} tone="error" text=${text} />
+      `)}
       ${overflows.map((text) => html`<${Notice} tone="warning" text=${text} />`)}
       <form class="composer" key="composer" onSubmit=${submit}>
         ${files.length > 0 && html`
@@ -63,16 +67,19 @@ export function Composer({ state }) {
           </ul>
         `}
         <textarea id="draft" ref=${input} rows="1" aria-label=${t("Message")} value=${draft} onKeyDown=${onKeyDown}
-          placeholder=${t("Ask about an image, a PDF or a video…")} onInput=${(event) => conversation.set({ draft: event.target.value })} />
+          placeholder=${t("Ask about an image, a PDF or a video…")}
+          onInput=${(event) => conversation.set({ draft: event.target.value })} />
         <footer>
           <input id="file-picker" type="file" hidden multiple accept=${ACCEPTED} onChange=${onPick} />
           <${Button} kind="quiet" icon="clip" onClick=${pickFiles}>${t("Attach")}<//>
-          <${Button} kind="quiet" icon="boxes" aria-pressed=${settings.boxes} title=${t("Draw the answer's boxes and points on the last picture")}
+          <${Button} kind="quiet" icon="boxes" aria-pressed=${settings.boxes}
+            title=${t("Draw the answer's boxes and points on the last picture")}
             onClick=${() => changeSettings({ boxes: !settings.boxes })}>${t("Boxes")}<//>
           <small class="muted">${t("Enter sends · Shift+Enter starts a line")}</small>
           ${isAnswering(state)
             ? html`<${Button} key="stop" icon="stop" onClick=${onStop}>${t("Stop")}<//>`
-            : html`<${Button} key="send" kind="primary" type="submit" icon="send" disabled=${!hasDraft(state) || state.reading > 0}>${t("Send")}<//>`}
+            : html`<${Button} key="send" kind="primary" type="submit" icon="send"
+                disabled=${!hasDraft(state) || state.reading > 0}>${t("Send")}<//>`}
         </footer>
       </form>
     </div>
@@ -91,10 +98,13 @@ function Attachment({ file, counted }) {
       <div class="thumbnail"><${Preview} file=${file} /></div>
       <div class="about">
         <b title=${file.name}>${file.name}</b>
-        ${counted.length ? counted.map(describe) : html`<small class="muted"><span class="spinner" />${t("Counting…")}</small>`}
+        ${counted.length
+          ? counted.map(describe)
+          : html`<small class="muted"><span class="spinner" />${t("Counting…")}</small>`}
       </div>
       ${file.hasPages && html`
-        <input aria-label=${t("Pages to send")} placeholder=${t("All pages")} title=${t("Such as 1-3,7")} value=${file.pages}
+        <input aria-label=${t("Pages to send")} placeholder=${t("All pages")} title=${t("Such as 1-3,7")}
+          value=${file.pages}
           onInput=${(event) => choosePages(file, event.target.value)} />
       `}
       <${Button} kind="quiet" icon="close" label=${t("Remove {name}", file)} onClick=${() => detach(file)} />

@@ -9,8 +9,9 @@ export function useCosts({ models, turns, files, settings }) {
   const { system, detail, max_image_tokens: budget } = settings;
   const own = { ...DEFAULT_SETTINGS, system, detail, max_image_tokens: budget };
   return useSettled(
-    (signal) => Promise.all(models.map((model, side) => countFor({ model, side, turns, settings: own }, files, signal))),
-    0.15,
+    (signal) =>
+      Promise.all(models.map((model, side) => countFor({ model, side, turns, settings: own }, files, signal))),
+    0.1,
     [models, turns, files, detail, budget],
   );
 }
@@ -31,7 +32,8 @@ async function countFor(question, files, signal) {
     } catch (error) {
       if (wasAborted(error)) throw error;
       const blamed = blamedFile(error, request.files); // the others are then counted without it
-      for (const { id } of left.includes(blamed) ? [blamed] : left) byFile.set(id, { problem: explain(error, request.files) });
+      const problem = explain(error, request.files);
+      for (const { id } of left.includes(blamed) ? [blamed] : left) byFile.set(id, { problem });
     }
   }
   return { model: question.model, byFile, total: null };

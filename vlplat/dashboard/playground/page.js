@@ -35,10 +35,13 @@ export function PlaygroundPage() {
 
 function NoModel({ isOneComing }) {
   const isAdmin = session.state.role === "admin";
-  const advice = isAdmin ? t("Launch one, and come back to chat with it.") : t("Ask whoever runs this server to launch one.");
+  const advice = isAdmin
+    ? t("Launch one, and come back to chat with it.")
+    : t("Ask whoever runs this server to launch one.");
   return html`
     <div class="alone">
-      <${Empty} icon="playground" title=${t("No model is ready")} text=${isOneComing ? t("One is loading. This page opens when it is ready.") : advice}>
+      <${Empty} icon="playground" title=${t("No model is ready")}
+        text=${isOneComing ? t("One is loading. This page opens when it is ready.") : advice}>
         ${isAdmin && html`<a class="button primary" href="#/models">${t("Go to Models")}</a>`}
       <//>
     </div>
@@ -52,7 +55,8 @@ function Playground({ state, ready }) {
   const [first, second] = state.models;
   const compare = () => setModels(second ? [first] : [first, ready.find((name) => name !== first) ?? first]);
   const picker = (chosen, side) => html`
-    <select aria-label=${side ? t("Second model") : t("Model")} value=${chosen} onChange=${(event) => chooseModel(side, event.target.value)}>
+    <select aria-label=${side ? t("Second model") : t("Model")} value=${chosen}
+      onChange=${(event) => chooseModel(side, event.target.value)}>
       ${[...new Set([...ready, chosen])].map((name) => html`
         <option key=${name} value=${name}>${ready.includes(name) ? name : t("{name} (not running)", { name })}</option>
       `)}
@@ -67,12 +71,16 @@ function Playground({ state, ready }) {
       <h1 class="unseen">${t("Playground")}</h1>
       <header class="toolbar">
         ${state.models.map(picker)}
-        <${Button} kind="quiet" icon="columns" aria-pressed=${Boolean(second)} title=${t("Two models side by side")} onClick=${compare}>${t("Compare")}<//>
+        <${Button} kind="quiet" icon="columns" aria-pressed=${Boolean(second)} title=${t("Two models side by side")}
+          onClick=${compare}>${t("Compare")}<//>
         <span class="gap" />
-        <${Button} kind="quiet" icon="reset" title=${t("End this conversation, and start another")} onClick=${startAgain}>${t("Reset")}<//>
-        <${Button} kind="quiet" icon="code" title=${t("Copy as curl or Python")} disabled=${!hasDraft(state) && state.turns.length === 0}
+        <${Button} kind="quiet" icon="reset" title=${t("End this conversation, and start another")}
+          onClick=${startAgain}>${t("Reset")}<//>
+        <${Button} kind="quiet" icon="code" title=${t("Copy as curl or Python")}
+          disabled=${!hasDraft(state) && state.turns.length === 0}
           onClick=${() => setShowsCode(true)}>${t("Copy as code")}<//>
-        <${Button} kind="quiet" icon="sliders" title=${t("Settings")} aria-pressed=${showsSettings} onClick=${() => setShowsSettings(!showsSettings)}>${t("Settings")}<//>
+        <${Button} kind="quiet" icon="sliders" title=${t("Settings")} aria-pressed=${showsSettings}
+          onClick=${() => setShowsSettings(!showsSettings)}>${t("Settings")}<//>
       </header>
       <div class="chat">
         <${Transcript} turns=${state.turns} />

@@ -10,7 +10,9 @@ export function Preview({ file, controls, seconds = 0 }) {
   const onError = () => setFailed(true);
   if (file.kind === "image" && !hasFailed) return html`<img src=${file.url} alt=${file.name} onError=${onError} />`;
   if (file.kind === "video" && !hasFailed) {
-    return html`<video src="${file.url}#t=${seconds}" aria-label=${file.name} muted controls=${controls} onError=${onError} />`;
+    return html`
+      <video src="${file.url}#t=${seconds}" aria-label=${file.name} muted controls=${controls} onError=${onError} />
+    `;
   }
   return html`
     <span class="no-preview">
@@ -28,13 +30,20 @@ export function Marked({ file, image, boxes, points }) {
   const mark = (kind, label, style) => html`
     <span class="${kind} hue-${labels.indexOf(label) % 5}" style=${style}>${label && html`<b>${label}</b>`}</span>
   `;
-  const place = image.page ? t("page {page}", image) : image.seconds && t("at {seconds} s", { seconds: image.seconds[0] });
+  const place = image.page
+    ? t("page {page}", image)
+    : image.seconds && t("at {seconds} s", { seconds: image.seconds[0] });
   return html`
     <figure class="marked">
       <div style=${{ aspectRatio: `${width} / ${height}`, maxWidth: `${(24 * width) / height}rem` }}>
         <${Preview} file=${image.page > 1 ? { ...file, kind: "file" } : file} seconds=${image.seconds?.[0]} />
         ${boxes.map(({ label, box: [left, top, right, bottom] }) =>
-          mark("box", label, { left: across(left), top: down(top), width: across(right - left), height: down(bottom - top) }),
+          mark("box", label, {
+            left: across(left),
+            top: down(top),
+            width: across(right - left),
+            height: down(bottom - top),
+          }),
         )}
         ${points.map(({ label, point: [x, y] }) => mark("point", label, { left: across(x), top: down(y) }))}
       </div>

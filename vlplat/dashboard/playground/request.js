@@ -38,15 +38,19 @@ export function chatRequest({ model, side, turns, settings }, urlOf = inline) {
     const parts = turn.files.map((file) => contentPart(file, settings.detail, urlOf));
     if (turn.text) parts.push({ type: "text", text: turn.text });
     messages.push({ role: "user", content: turn.files.length ? parts : turn.text });
+    if (turn === turns.at(-1)) break;
     // A turn from before the comparison began has one answer, which both sides share.
-    if (turn !== turns.at(-1)) messages.push({ role: "assistant", content: (turn.answers[side] ?? turn.answers[0]).text });
+    messages.push({ role: "assistant", content: (turn.answers[side] ?? turn.answers[0]).text });
   }
   const body = { model, messages };
   for (const name of NUMBERS) {
     if (settings[name].trim()) body[name] = numberOrText(settings[name].trim());
   }
   if (settings.schema.trim()) {
-    body.response_format = { type: "json_schema", json_schema: { name: "answer", schema: readSchema(settings.schema) } };
+    body.response_format = {
+      type: "json_schema",
+      json_schema: { name: "answer", schema: readSchema(settings.schema) },
+    };
   }
   if (settings.boxes && files.size) body.boxes = settings.scale.trim() ? { scale: numberOrText(settings.scale) } : true;
   return { body, files };

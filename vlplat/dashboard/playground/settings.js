@@ -25,7 +25,8 @@ export function Settings({ settings, onClose }) {
         <${Button} kind="quiet" icon="close" label=${t("Close")} onClick=${onClose} />
       </header>
       <div class="fields">
-        <${Field} label=${t("System prompt")} wide rows="2" placeholder=${t("How the model should answer")} ...${bind("system")} />
+        <${Field} label=${t("System prompt")} wide rows="2" placeholder=${t("How the model should answer")}
+          ...${bind("system")} />
         <h3>${t("Sampling")}</h3>
         <${Field} label=${t("Temperature")} ...${number("temperature")} />
         <${Field} label=${t("Max tokens")} ...${number("max_tokens")} />
@@ -37,11 +38,13 @@ export function Settings({ settings, onClose }) {
         <${Field} label=${t("Detail")} choices=${[["", t("Full")], ["low", t("Low")]]} ...${bind("detail")} />
         <${Field} label=${t("Token budget")} ...${number("max_image_tokens")} />
         ${settings.boxes && html`
-          <${Field} label=${t("Scale of boxes")} wide ...${number("scale")} hint=${t("What the model writes for a picture's far edges.")} />
+          <${Field} label=${t("Scale of boxes")} wide ...${number("scale")}
+            hint=${t("What the model writes for a picture's far edges.")} />
         `}
         <h3>${t("Output")}</h3>
         <${Field} label=${t("JSON schema")} wide rows=${settings.schema ? 9 : 2} class="mono" ...${bind("schema")}
-          problem=${schemaProblem(settings.schema)} hint=${t("The model is held to it, and is not shown it. Say in your message what you want.")} />
+          problem=${schemaProblem(settings.schema)}
+          hint=${t("The model is held to it, and is not shown it. Say in your message what you want.")} />
         ${!settings.schema && html`<${Button} onClick=${useExample}>${t("Use an example")}<//>`}
       </div>
     </aside>

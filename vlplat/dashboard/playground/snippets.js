@@ -9,11 +9,11 @@ class OnDisk {
   }
 }
 
-/** The way to write it has `endpoint`, `needsKey`, and `embeds`: whether the files' bytes are in the code. */
+/** With `embeds`, the files' bytes are in the code. */
 export function asCurl(question, { endpoint, needsKey, embeds }) {
-  const steps = pieces(requestOf(question, embeds), JSON.stringify, (file) => [quoted(file.prefix).slice(0, -1), file, '"']).map(
-    // printf is built into the shell, so no limit on an argument's length applies.
-    (piece) => (piece instanceof OnDisk ? `base64 < ${forShell(piece.name)} | tr -d '\\n'` : `printf '%s' ${forShell(piece)}`),
+  const forFile = (file) => [quoted(file.prefix).slice(0, -1), file, '"'];
+  const words = pieces(requestOf(question, embeds), JSON.stringify, forFile).map((piece) =>
+    piece instanceof OnDisk ? `"$(base64 < ${forShell(piece.name)} | tr -d '\\n')"` : forShell(piece),
   );
   const options = [
     `curl -sS ${forShell(`${endpoint}/v1/chat/completions`)}`,
@@ -21,15 +21,17 @@ export function asCurl(question, { endpoint, needsKey, embeds }) {
     ...(needsKey ? ['-H "Authorization: Bearer $VLPLAT_API_KEY"'] : []),
     "--data-binary @-",
   ];
-  const source = steps.length === 1 ? steps[0] : `{\n${steps.join("\n")}\n}`;
-  return `${source} | ${options.join(" \\\n  ")}\n`;
+  // printf is built into the shell, so no limit on an argument's length applies.
+  return `printf '%s' ${words.join("")} | ${options.join(" \\\n  ")}\n`;
 }
 
 export function asPython(question, { endpoint, needsKey, embeds }) {
   const { model, messages, ...options } = requestOf(question, embeds);
   const constant = (value) => ({ true: "True", false: "False", null: "None" })[value] ?? String(value);
-  const literal = (value) => pieces(value, constant, (file) => [`${quoted(file.prefix)} + encoded(${quoted(file.name)})`], "    ").join("");
-  const given = [literal(model), literal(messages), ...Object.entries(options).map(([name, value]) => `${name}=${literal(value)}`)];
+  const forFile = (file) => [`${quoted(file.prefix)} + encoded(${quoted(file.name)})`];
+  const literal = (value) => pieces(value, constant, forFile, "    ").join("");
+  const named = Object.entries(options).map(([name, value]) => `${name}=${literal(value)}`);
+  const given = [literal(model), literal(messages), ...named];
   const readsFiles = !embeds && question.turns.some((turn) => turn.files.length);
   const reader = ["", "", "def encoded(name):", "    return base64.b64encode(Path(name).read_bytes()).decode()", ""];
   return [
@@ -52,7 +54,10 @@ const forShell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 /** A string in both JSON and Python, with nothing in it that a terminal would act on. */
 const quoted = (text) =>
-  JSON.stringify(text).replace(/[\u007f-\u009f\u2028\u2029]/g, (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, "0")}`);
+  JSON.stringify(text).replace(
+    /[\u007f-\u009f\u2028\u2029]/g,
+    (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
 
 /** An indented literal, as runs of text between whatever `forFile` gives that is not text. */
 function pieces(root, forConstant, forFile, margin = "") {
@@ -71,7 +76,9 @@ function pieces(root, forConstant, forFile, margin = "") {
     const inner = indent + (margin || "  ");
     add(open);
     entries.forEach(([name, own], index) => {
-      add(`${index ? "," : ""}${isFlat ? (index ? " " : "") : `\n${inner}`}${open === "{" ? `${quoted(name)}: ` : ""}`);
+      if (index > 0) add(isFlat ? ", " : ",");
+      if (!isFlat) add(`\n${inner}`);
+      if (open === "{") add(`${quoted(name)}: `);
       write(own, inner);
     });
     add(isFlat ? close : `\n${indent}${close}`);

@@ -40,7 +40,9 @@ function Welcome() {
       <//>
       <div class="ideas">
         ${ideas.map(([title, draft, settings]) => html`
-          <button type="button" class="card" onClick=${() => use(draft, settings)}><b>${title}</b><span>${draft}</span></button>
+          <button type="button" class="card" onClick=${() => use(draft, settings)}>
+            <b>${title}</b><span>${draft}</span>
+          </button>
         `)}
       </div>
     </div>
@@ -51,11 +53,15 @@ function Turn({ turn, isLast }) {
   return html`
     <div class="turn">
       <div class="question">
-        ${turn.files.length > 0 && html`<div class="pictures">${turn.files.map((file) => html`<${Preview} file=${file} controls />`)}</div>`}
+        ${turn.files.length > 0 && html`
+          <div class="pictures">${turn.files.map((file) => html`<${Preview} file=${file} controls />`)}</div>
+        `}
         ${turn.text && html`<p>${turn.text}</p>`}
       </div>
       <div class="answers">
-        ${turn.answers.map((answer, side) => html`<${AnswerView} answer=${answer} onRegenerate=${isLast && (() => regenerate(side))} />`)}
+        ${turn.answers.map((answer, side) => html`
+          <${AnswerView} answer=${answer} onRegenerate=${isLast && (() => regenerate(side))} />
+        `)}
       </div>
     </div>
   `;
@@ -73,17 +79,24 @@ function AnswerView({ answer, onRegenerate }) {
         ${answer.isCutShort && html`<span class="tag">${t("Reached the token limit")}</span>`}
       </header>
       ${reasoning && html`
-        <details class="reasoning" open=${!text}><summary>${t("Reasoning")}</summary><${Markdown} text=${reasoning} /></details>
+        <details class="reasoning" open=${!text}>
+          <summary>${t("Reasoning")}</summary>
+          <${Markdown} text=${reasoning} />
+        </details>
       `}
       ${text && body}
       ${answer.isEmpty && isRunning && html`<${Waiting} text=${t("Reading the prompt…")} />`}
-      ${answer.isEmpty && state === "done" && html`<p class="muted">${t("The model ended its answer without any text.")}</p>`}
+      ${answer.isEmpty && state === "done" && html`
+        <p class="muted">${t("The model ended its answer without any text.")}</p>
+      `}
       ${answer.marked && html`<${Marked} ...${answer.marked} />`}
       ${answer.problem && html`<${Notice} tone="error" text=${answer.problem} />`}
       <footer>
         <${Figures} answer=${answer} />
         ${!isRunning && text && html`<${CopyButton} text=${text} />`}
-        ${!isRunning && onRegenerate && html`<${Button} kind="quiet" icon="redo" label=${t("Regenerate")} onClick=${onRegenerate} />`}
+        ${!isRunning && onRegenerate && html`
+          <${Button} kind="quiet" icon="redo" label=${t("Regenerate")} onClick=${onRegenerate} />
+        `}
       </footer>
     </article>
   `;
@@ -94,7 +107,10 @@ function Figures({ answer: { firstTokenSeconds, tokensPerSecond, usage } }) {
     firstTokenSeconds !== null && t("First token {time}", { time: duration(firstTokenSeconds) }),
     tokensPerSecond !== null && t("{rate} tokens/s", { rate: rate(tokensPerSecond) }),
     usage && inTokens(usage.completion_tokens),
-    usage && t("Cached {cached} of {prompt} prompt tokens", { cached: usage.prompt_tokens_details.cached_tokens, prompt: usage.prompt_tokens }),
+    usage && t("Cached {cached} of {prompt} prompt tokens", {
+      cached: usage.prompt_tokens_details.cached_tokens,
+      prompt: usage.prompt_tokens,
+    }),
   ];
   return html`<ul class="figures">${figures.filter(Boolean).map((figure) => html`<li>${figure}</li>`)}</ul>`;
 }
