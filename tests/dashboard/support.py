@@ -69,10 +69,10 @@ class Tab:
 
     def start_launch(self, source, name, backend=None):
         self.button("Launch a model").click()
+        if backend:  # first, or a plan for the default one would import torch
+            self.field("Backend").select_option(backend)
         self.field("Model").fill(str(source))
         self.field("Name").fill(name)
-        if backend:
-            self.field("Backend").select_option(backend)
         self.button("Launch").click()
 
     def pick(self, *files):

@@ -38,13 +38,26 @@ def test_model_with_markup_for_a_name_is_launched_scaled_read_about_and_terminat
     assert name not in [model["id"] for model in server.http.get("/v1/models").json()["data"]]
 
 
+def test_catalogue_marks_what_is_downloaded_and_names_what_is_damaged(tab, server):
+    for size, config in {"500M": '{"model_type": "idefics3"}', "256M": "{"}.items():
+        cached = server.home / "hf" / "hub" / f"models--HuggingFaceTB--SmolVLM-{size}-Instruct"
+        folder = weightless.install(cached / "snapshots" / ("a" * 40))
+        (folder / "config.json").write_text(config)
+        (folder / "chat_template.jinja").touch()
+        (cached / "refs").mkdir()
+        (cached / "refs" / "main").write_text(folder.name)
+    tab.open("models").field("Downloaded").check()
+    expect(tab.page.locator(".variant")).to_have_text(["500m"])
+    expect(tab.section("Catalogue")).to_contain_text(re.compile("smolvlm:256m: .* is not valid JSON"))
+
+
 def test_plan_follows_the_options_and_a_remedy_makes_it_fit(tab, server):
     tab.open("models").field("Search the catalogue").fill("SMOL 256")
     expect(tab.page.locator(".variant")).to_have_text(["256m"])
     tab.button("Launch smolvlm:256m").click()
     expect(tab.field("Model")).to_have_value("smolvlm:256m")
-    tab.field("Model").fill(str(server.home / "plugin"))
     tab.field("Backend").select_option("scripted")
+    tab.field("Model").fill(str(server.home / "plugin"))
     expect(plan := tab.section("Memory plan")).to_contain_text(re.compile("It fits.*Headroom.*Context4,096"))
 
     tab.field("Context, in tokens").fill("lots")

@@ -4,7 +4,7 @@ import { ClusterPage } from "./cluster/page.js";
 import { SAMPLE_SECONDS, takeSample } from "./cluster/samples.js";
 import { session } from "./lib/api.js";
 import { connect, signOut } from "./lib/auth.js";
-import { canAnswer, fleet, refreshFleet } from "./lib/fleet.js";
+import { fleet, isComing, refreshFleet } from "./lib/fleet.js";
 import { t } from "./lib/i18n.js";
 import { preferences } from "./lib/preferences.js";
 import { usePoll } from "./lib/requests.js";
@@ -48,7 +48,7 @@ function Connecting() {
 function Shell({ role }) {
   const { page: named, model } = useStore(route);
   const { models } = useStore(fleet);
-  const { error } = usePoll(refreshFleet, models?.every(canAnswer) === false ? 0.5 : 2);
+  const { error } = usePoll(refreshFleet, models?.some(isComing) ? 0.5 : 2);
   // Sampled on every page, so that the charts have a past when they are opened.
   const metrics = usePoll(async (signal) => role === "admin" && takeSample(signal), SAMPLE_SECONDS, [role]);
   const page = named ?? (role === "admin" ? "models" : "playground");

@@ -10,10 +10,8 @@ let made = 0;
 export async function readAttachment(file, isPasted) {
   const { name, type } = file;
   if (file.size > LARGEST) {
-    throw new Error(
-      t("{name} is {size}, and a request can hold {most}. Send a smaller file.",
-        { name, size: size(file.size), most: size(LARGEST) })
-    );
+    const facts = { name, size: size(file.size), most: size(LARGEST) };
+    throw new Error(t("{name} is {size}, and a request can hold {most}. Send a smaller file.", facts));
   }
   try {
     const blob = new Blob([await file.arrayBuffer()], { type });
