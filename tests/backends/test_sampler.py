@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 
 from vlplat.backends import noise
-from vlplat.backends.sampler import Sampler, with_defaults
+from vlplat.backends.sampler import Draw, Sampler, _choice, with_defaults
 from vlplat.protocol.chat import Sampling
 
 LOGITS = np.log(np.array([0.4, 0.25, 0.15, 0.1, 0.06, 0.04], np.float32))
@@ -94,3 +94,16 @@ def test_penalties_count_every_token_of_a_long_answer():
     sampler = Sampler(Sampling(temperature=0, frequency_penalty=1, repetition_penalty=2), [0, 10**6])
     drawn = [draw(sampler, np.zeros(300, np.float32)) for _ in range(600)]
     assert drawn == [*range(300)] * 2
+
+
+@pytest.mark.parametrize(("bias", "token", "scans"), [({}, 0, 1), ({3: 5.0}, 3, 2)])
+def test_greedy_row_is_scanned_again_only_where_it_was_adjusted(bias, token, scans):
+    seen = []
+
+    class Watched(np.ndarray):
+        def argmax(self):
+            seen.append(self)
+            return np.asarray(self).argmax()
+
+    sampler = Sampler(Sampling(temperature=0, logit_bias=bias), [])
+    assert (_choice(Draw(sampler), LOGITS.view(Watched)).token, len(seen)) == (token, scans)

@@ -61,6 +61,9 @@ class Sampler:
         scores += noise.gumbel(ids.astype(np.int32), self.noise_keys()).numpy()
         return int(ids[scores.argmax()])
 
+    def adjusts(self, allowed: np.ndarray[Any, Any] | None) -> bool:
+        return bool(self.tally or len(self.biases)) or allowed is not None
+
     def record(self, token: int) -> None:
         self._position += 1
         if self.tally:
@@ -69,7 +72,7 @@ class Sampler:
     def _adjusted(
         self, logits: np.ndarray[Any, Any], allowed: np.ndarray[Any, Any] | None
     ) -> np.ndarray[Any, Any]:
-        if not self.tally and not len(self.biases) and allowed is None:
+        if not self.adjusts(allowed):
             return logits
         scores = logits.copy()
         if self.tally:
@@ -133,9 +136,11 @@ def choose_on_host(draws: Sequence[Draw], logits: torch.Tensor) -> list[Choice |
 
 
 def _choice(draw: Draw, logits: np.ndarray[Any, Any]) -> Choice | None:
-    if not math.isfinite(logits[logits.argmax()]):  # it finds NaN too, and sooner than `max`
+    token = int(logits.argmax())
+    if not math.isfinite(logits[token]):  # it finds NaN too, and sooner than `max`
         return None
-    token = draw.sampler.choose(logits, draw.allowed)
+    if not draw.sampler.is_greedy or draw.sampler.adjusts(draw.allowed):
+        token = draw.sampler.choose(logits, draw.allowed)
     if draw.top_logprobs is None:
         return Choice(token)
     logprobs = torch.from_numpy(logits).log_softmax(-1)
