@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn import functional
@@ -17,12 +18,17 @@ from vlplat.backends.native.attention import PagedAttention
 from vlplat.backends.native.int8 import Int8Linear
 from vlplat.backends.native.layer import Layer, LayerFunction
 from vlplat.backends.native.scheduler import Chunk
+from vlplat.backends.sampler import Chooser, choose_on_host
 from vlplat.models.decoder_spec import DecoderSpec
 from vlplat.models.sites import Site
 from vlplat.models.weights.layers import LayerWeights
 from vlplat.models.weights.projection import Int4Matrix, Int8Matrix, Projection, Weight, fuse
 from vlplat.models.weights.rounding import round_to_int4, round_to_int8
 from vlplat.protocol.models import Quantize
+
+if TYPE_CHECKING:
+    from vlplat.backends.native.cuda.graphs import DecodeGraphs
+    from vlplat.backends.native.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +69,16 @@ class Kernels:
     def attention(self, chunks: Sequence[Chunk], block_size: int) -> object:
         """Where one step's tokens write to and read from the cache, for this site's layers."""
         return PagedAttention(chunks, block_size, self.device, self.dtype)
+
+    def chooser(self, vocabulary: int) -> Chooser:
+        """What picks tokens from this site's logits."""
+        return choose_on_host
+
+    def graphs(
+        self, decoder: "Decoder", caches: list[torch.Tensor], block_size: int
+    ) -> "DecodeGraphs | None":
+        """Decoding steps to replay, where the device can record them."""
+        return None
 
     def fused(self, parts: Sequence[Projection]) -> Function:
         """The outputs of all the parts side by side, in one multiplication where they are stored alike."""

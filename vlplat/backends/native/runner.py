@@ -8,12 +8,9 @@ import torch
 
 from vlplat.backends.native.attention import attention_order
 from vlplat.backends.native.batch import Batch
-from vlplat.backends.native.cuda.graphs import DecodeGraphs
-from vlplat.backends.native.cuda.kernels import CudaKernels
 from vlplat.backends.native.decoder import Decoder
 from vlplat.backends.native.request import Request
 from vlplat.backends.native.scheduler import Chunk
-from vlplat.backends.sampler import Chooser, choose_on_host
 
 
 class Runner:
@@ -21,11 +18,8 @@ class Runner:
         self._decoder, self._block_size = decoder, block_size
         self.spec = decoder.spec
         self._caches = decoder.new_cache(blocks * block_size)
-        self.choose: Chooser = choose_on_host
-        self._graphs: DecodeGraphs | None = None
-        if isinstance(kernels := decoder.head_kernels, CudaKernels):
-            self.choose = kernels.chooser(self.spec.vocabulary)
-            self._graphs = kernels.graphs(decoder, self._caches, block_size)
+        self.choose = decoder.head_kernels.chooser(self.spec.vocabulary)
+        self._graphs = decoder.head_kernels.graphs(decoder, self._caches, block_size)
 
     def run(self, chunks: Sequence[Chunk], requests: Mapping[str, Request]) -> tuple[list[str], torch.Tensor]:
         """The sequences that reached their last token, and a row of logits for each.

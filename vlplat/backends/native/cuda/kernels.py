@@ -15,7 +15,7 @@ from vlplat.backends.native.decoder import Decoder
 from vlplat.backends.native.kernels import Kernels
 from vlplat.backends.native.layer import LayerFunction
 from vlplat.backends.native.scheduler import Chunk
-from vlplat.backends.sampler import Chooser, choose_on_host
+from vlplat.backends.sampler import Chooser
 from vlplat.models.decoder_spec import DecoderSpec
 from vlplat.models.sites import Site
 from vlplat.models.weights.layers import LayerWeights
@@ -47,7 +47,7 @@ class CudaKernels(Kernels):
             sampling.check(chooser, vocabulary, self.device, self.dtype)
             return chooser
 
-        return self._checked("CUDA sampling", make) or choose_on_host
+        return self._checked("CUDA sampling", make) or super().chooser(vocabulary)
 
     def graphs(self, decoder: Decoder, caches: list[torch.Tensor], block_size: int) -> DecodeGraphs | None:
         sites = decoder.sites
