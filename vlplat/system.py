@@ -122,6 +122,16 @@ def work_done(pid: int) -> float:
     return seconds
 
 
+def listens_on(pid: int, port: int) -> bool:
+    """Whether the process, or one of its descendants, does."""
+    with suppress(psutil.Error):  # a process that is ending can also deny access
+        for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+            sockets = process.net_connections("tcp")
+            if any(own.status == psutil.CONN_LISTEN and own.laddr[1:2] == (port,) for own in sockets):
+                return True
+    return False
+
+
 def count_oom_kills(root: Path = Path("/")) -> int:
     """How many processes the kernel has killed for want of memory, or 0 where it does not say."""
     counters = root / "proc/vmstat"

@@ -6,7 +6,8 @@ import torch
 import transformers as tf
 
 from vlplat.backends import noise
-from vlplat.backends.sampler import Draw, Sampler, _choice, with_defaults
+from vlplat.backends.intake import with_defaults
+from vlplat.backends.sampler import Draw, Sampler, _choice
 from vlplat.protocol.chat import Sampling
 
 LOGITS = np.log(np.array([0.4, 0.25, 0.15, 0.1, 0.06, 0.04], np.float32))

@@ -13,6 +13,7 @@ from vlplat.models.sizes import Sizes
 from vlplat.models.weights.files import WeightFiles
 from vlplat.models.weights.quantization import Scheme
 from vlplat.placement.footprint import Footprint
+from vlplat.protocol import features
 from vlplat.protocol.chat import ChatRequest, Events
 from vlplat.protocol.models import LaunchOptions
 from vlplat.protocol.placement import Plan
@@ -52,8 +53,7 @@ class Backend(ABC):
     kernels: str
     notices: list[str]
     runs_bundled_code = False
-    quantizes = False  # as `options.quantize` says
-    resumes = False  # it starts from a job's `answer.resumed_ids`
+    supports = features.USUAL  # with RESUMING, it starts from a job's `answer.resumed_ids`
 
     @abstractmethod
     def __init__(self, setup: Setup) -> None: ...
@@ -69,7 +69,7 @@ class Backend(ABC):
         """The model's, as this backend would hold it, with `batches` and `splits`."""
 
     def check(self, request: ChatRequest) -> None:  # noqa: B027 (most take everything)
-        """Refuse by name what this backend cannot do."""
+        """Refuse what this backend cannot do, beyond the features that it does not declare."""
 
     @abstractmethod
     def submit(self, job: Job) -> None:

@@ -1,4 +1,4 @@
-"""A supervised child of the replica, in another environment, speaking JSON lines over its pipes."""
+"""A supervised child of the replica, in another environment. One kind speaks JSON lines over its pipes."""
 
 import json
 import subprocess
@@ -13,12 +13,19 @@ from vlplat.backends.environment import isolated_variables
 from vlplat.protocol.errors import VlplatError
 
 
-class Child:
-    """It must exit when its input ends, so that it cannot outlive the replica. Its errors go to our log."""
+class Supervised:
+    """It is in the replica's process group, and so ends with the replica."""
 
-    def __init__(self, name: str, command: Sequence[str], folder: Path, variables: Mapping[str, str]) -> None:
-        self._name, self._closing = name, False
-        self._sending = threading.Lock()
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        folder: Path,
+        variables: Mapping[str, str],
+        errors: int | None = None,
+    ) -> None:
+        """`errors` is Popen's `stderr`. By default they go to our log."""
+        self.name, self._closing = name, False
         self._watcher: threading.Thread | None = None
         self._process = subprocess.Popen(
             command,
@@ -26,6 +33,7 @@ class Child:
             env=isolated_variables() | dict(variables),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=errors,
         )
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
@@ -41,6 +49,35 @@ class Child:
         self._watcher = threading.Thread(target=watch, name="child", daemon=True)
         self._watcher.start()
 
+    def close(self) -> None:
+        self._closing = True
+        self._kill()
+        self._process.wait()
+        self._output.close()
+        with suppress(BrokenPipeError):
+            self._input.close()
+
+    def _kill(self) -> None:
+        if self._process.poll() is None:
+            system.kill_descendants(self._process.pid)
+            self._process.kill()
+
+    def _lost(self) -> VlplatError:
+        """For a child that is ending. The replica ends first, so that a request is moved and not failed."""
+        if self._watcher:
+            self._watcher.join()
+        return self._ended()
+
+    def _ended(self) -> VlplatError:
+        how = system.describe_exit(self._process.wait())
+        return VlplatError(f"{self.name} {how}. `vlplat logs` shows its last words.", 503, "replica_lost")
+
+
+class Child(Supervised):
+    def __init__(self, name: str, command: Sequence[str], folder: Path, variables: Mapping[str, str]) -> None:
+        super().__init__(name, command, folder, variables)
+        self._sending = threading.Lock()
+
     def send(self, **message: object) -> None:
         """From any thread."""
         with self._sending, suppress(BrokenPipeError):  # `receive` says how it ended
@@ -50,22 +87,6 @@ class Child:
     def receive(self) -> dict[str, Any]:
         line = self._output.readline()
         if not line.endswith(b"\n"):
-            if self._watcher:  # the replica ends first, so that the request is moved and not failed
-                self._watcher.join()
-            raise self._ended()
+            raise self._lost()
         message: dict[str, Any] = json.loads(line)
         return message
-
-    def close(self) -> None:
-        self._closing = True
-        if self._process.poll() is None:
-            system.kill_descendants(self._process.pid)
-            self._process.kill()
-        self._process.wait()
-        self._output.close()
-        with suppress(BrokenPipeError):
-            self._input.close()
-
-    def _ended(self) -> VlplatError:
-        how = system.describe_exit(self._process.wait())
-        return VlplatError(f"{self._name} {how}. `vlplat logs` shows its last words.", 503, "replica_lost")

@@ -24,7 +24,7 @@ def choose_backend(subject: Subject) -> tuple[str, type[Backend], list[str]]:
     refusals: list[str] = []
     for name in automatic if asked == "auto" else [asked]:
         backend: type[Backend] = points[name].load()
-        cannot_quantize = subject.options.quantize and not backend.quantizes
+        cannot_quantize = subject.options.quantize and "quantize" not in backend.supports
         if (reason := "it has no --quantize" if cannot_quantize else backend.refusal(subject)) is None:
             return name, backend, [f"{refusal} It runs on {name}." for refusal in refusals]
         refusals.append(f"The {name} backend cannot run this checkpoint: {reason}.")

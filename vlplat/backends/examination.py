@@ -35,6 +35,7 @@ class Examination:
         return Footprint(
             family=family.name,
             backend=self.backend_name,
+            supports=sorted(self.backend.supports),
             notices=[*load_registry().broken, *self._notices],
             device_types=[kind for kind, has in built.items() if has],
             sees_cards=torch.cuda.device_count() > 0,

@@ -1,19 +1,23 @@
 """Holding an answer to a JSON schema or to its tools' signatures, with llguidance."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from vlplat.models.text.answer_form import END_THINK, THINK, AnswerForm
 from vlplat.models.text.tool_syntax import OPEN, XmlCalls, literal
-from vlplat.models.text.vocabulary import Vocabulary
 from vlplat.protocol.chat import Json, Tool
 from vlplat.protocol.errors import VlplatError
+
+if TYPE_CHECKING:
+    from vlplat.models.text.vocabulary import Vocabulary
 
 # With free white space, a model that wants to stop writes line breaks until the context is full.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -47,7 +51,8 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise VlplatError(
-                f"The answer cannot be held to its schema: {_cause(self._matcher)}. Simplify the schema.",
+                f"The answer cannot be held to its schema: {_cause(self._matcher.get_error())}. Simplify the "
+                "schema.",
                 400,
                 "invalid_schema",
             )
@@ -79,12 +84,7 @@ class Grammars:
             if own.is_error():
                 matcher, param = own, tool.param
                 break
-        raise VlplatError(
-            f"The schema in {param} cannot be enforced: {_cause(matcher)}. Mend or remove that part.",
-            400,
-            "invalid_schema",
-            param,
-        )
+        raise _unenforceable(param, matcher.get_error())
 
     def _compile(self, rules: str) -> LLMatcher:
         assert self._tokenizer
@@ -109,6 +109,14 @@ class _Tokens:
 
     def __call__(self, text: bytes) -> list[int]:
         return [self._single[byte] for byte in text if byte in self._single]
+
+
+def checked_schema(schema: Json, strict: bool, param: str) -> Json:
+    """For an engine with grammars of its own, which may pass over in silence what it cannot enforce."""
+    if error := LLMatcher.validate_grammar(f"start: {_value(schema, strict)}"):
+        raise _unenforceable(param, error)
+    checked: Json = _enforceable(schema, strict)
+    return checked
 
 
 def _grammar(form: AnswerForm) -> str:
@@ -154,9 +162,14 @@ def _enforceable(schema: Any, strict: bool) -> Any:
     return kept
 
 
-def _cause(matcher: LLMatcher) -> str:
+def _unenforceable(param: str, error: str) -> VlplatError:
+    message = f"The schema in {param} cannot be enforced: {_cause(error)}. Mend or remove that part."
+    return VlplatError(message, 400, "invalid_schema", param)
+
+
+def _cause(error: str) -> str:
     """Its later lines quote the grammar."""
-    first, _, rest = matcher.get_error().partition("\n")
+    first, _, rest = error.partition("\n")
     if reason := re.search(r"(?m)^error: (.*)", rest):  # of a pattern
         first += f" {reason[1]}"
     first = re.sub("Enable 'coerce_one_of'.*", "Write anyOf", first)  # no request can set that

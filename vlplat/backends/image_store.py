@@ -12,12 +12,12 @@ from cachetools import LRUCache
 from PIL import Image
 
 from vlplat.backends.shots import Shot
-from vlplat.media.budget import enough_pixels
+from vlplat.media.budget import enough_pixels, resized
 from vlplat.media.decoder_pool import DecoderPool
-from vlplat.media.source import MAX_ASPECT, MIN_SIDE, Picture, Survey
+from vlplat.media.source import Picture
 from vlplat.models.prompter import ImageLayout, Prompter, PromptImage, Tensors
 from vlplat.placement.limits import PIXEL_CACHE_BYTES
-from vlplat.protocol.media import BoxFrame, MediaFile, Seen, Size, Sizing, VideoPart
+from vlplat.protocol.media import BoxFrame, Seen, Size
 
 _LAYOUT_TOKENS = 500_000  # about 20 MB
 
@@ -36,22 +36,10 @@ class ImageStore:
     def __init__(self, prompter: Prompter, decoders: DecoderPool) -> None:
         self._prompter, self._decoders = prompter, decoders
         self._lock = threading.Lock()
-        self._surveys: LRUCache[tuple[str, bool], Survey] = LRUCache(4096)
         self._known: LRUCache[Hashable, _Known] = LRUCache(
             _LAYOUT_TOKENS, lambda known: min(len(known.layout.token_ids) + 48, _LAYOUT_TOKENS)
         )
         self._pixels: LRUCache[str, Tensors] = LRUCache(PIXEL_CACHE_BYTES, _bytes_of)
-
-    async def survey(self, file: MediaFile) -> Survey:
-        key = file.digest, isinstance(file, VideoPart)
-        with self._lock:
-            survey = self._surveys.get(key)
-        if survey is None:
-            [survey] = await asyncio.wrap_future(self._decoders.submit([(file, None)], list))
-            with self._lock:
-                self._surveys[key] = survey
-        assert survey is not None
-        return survey
 
     async def prepare(self, shots: Sequence[Shot]) -> AsyncGenerator[tuple[PromptImage, Seen], None]:
         """In turn, so that a request with many does not hold every decoder."""
@@ -65,7 +53,7 @@ class ImageStore:
             yield PromptImage(layout, partial(self._take_pixels, layout.key, shot, size)), seen
 
     async def _know(self, shot: Shot, size: Size | None) -> _Known:
-        key = _content(shot), size, shot.limit, shot.alone, shot.place, shot.part.sizing
+        key = shot.content, size, shot.limit, shot.alone, shot.place, shot.part.sizing
         with self._lock:
             if known := self._known.get(key):
                 return known
@@ -87,12 +75,12 @@ class ImageStore:
 
     def _process(self, shot: Shot, size: Size | None, pictures: Sequence[Picture]) -> tuple[_Known, Tensors]:
         first, sizing, prompter = pictures[0], shot.part.sizing, self._prompter
-        wanted = _resized(
+        wanted = resized(
             first.image.size if size is None else size, sizing, prompter.family.side_step(prompter.checkpoint)
         )
         images = [picture.image for picture in pictures]
         images = [i if i.size == wanted else i.resize(wanted, Image.Resampling.BICUBIC) for i in images]
-        key = f"{_content(shot)} {wanted}"
+        key = f"{shot.content} {wanted}"
 
         def within(limit: int) -> tuple[ImageLayout, Tensors]:
             if shot.place:
@@ -110,23 +98,6 @@ class ImageStore:
         units = prompter.family.box_units(prompter.checkpoint, layout.size)
         frame = BoxFrame(left * across, top * down, width * across, height * down, units)
         return _Known(layout, first.original_size, first.image.size, frame), pixels
-
-
-def _content(shot: Shot) -> str:
-    return " ".join(f"{file.digest}@{at}" for file, at in shot.questions)
-
-
-def _resized(size: Size, sizing: Sizing, step: int) -> Size:
-    """As Qwen's own tools do it. Shrinking to `max_pixels` is left to the family, which knows its sizes."""
-    width, height = sizing.exact or size
-    if (
-        sizing.min_pixels
-        and max(1, round(width / step)) * max(1, round(height / step)) * step**2 < sizing.min_pixels
-    ):
-        scale = math.sqrt(sizing.min_pixels / (width * height))
-        width, height = (math.ceil(side * scale / step) * step for side in (width, height))
-    least = max(MIN_SIDE, math.ceil(max(width, height) / MAX_ASPECT))
-    return max(width, least), max(height, least)
 
 
 def _bytes_of(tensors: Tensors) -> int:

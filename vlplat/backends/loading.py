@@ -1,5 +1,6 @@
 """What a replica needs of a model, before and after it is loaded. This module imports no torch."""
 
+import io
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,10 +8,24 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
+from vlplat.models.gguf import is_gguf
 from vlplat.placement.footprint import Footprint
-from vlplat.protocol.chat import ChatRequest, Events
-from vlplat.protocol.models import LaunchOptions, Loaded
+from vlplat.protocol.chat import ChatRequest, Events, Message
+from vlplat.protocol.errors import launch_error
+from vlplat.protocol.media import ImagePart, Size
+from vlplat.protocol.models import LLAMACPP, LaunchOptions, Loaded
 from vlplat.protocol.placement import Plan
+
+WARM_UP = "warm-up"
+
+
+def warm_up_request(size: Size = (256, 256)) -> ChatRequest:
+    file = io.BytesIO()
+    Image.radial_gradient("L").resize(size).save(file, "PNG")
+    message = Message("user", (ImagePart.of(file.getvalue(), low_detail=True), "What is this?"))
+    return ChatRequest(WARM_UP, (message,), max_tokens=2, ignore_eos=True)
 
 
 class LoadedModel(ABC):
@@ -56,8 +71,13 @@ class Examined(ABC):
 
 
 def examine(folder: Path, options: LaunchOptions) -> Examined:
-    """A backend that has no use for our prompter and sampler is an `Examined` itself."""
-    for point in entry_points(group="vlplat.backends", name=options.backend):
+    """A backend that has no use for our prompter and sampler is an `Examined` itself.
+
+    `folder` can also be a GGUF file.
+    """
+    if is_gguf(folder) and options.backend not in ("auto", LLAMACPP):
+        raise launch_error(f"Only the {LLAMACPP} backend reads GGUF files. Leave out --backend.")
+    for point in entry_points(group="vlplat.backends", name=LLAMACPP if is_gguf(folder) else options.backend):
         if issubclass(backend := point.load(), Examined):
             own: Examined = backend(folder, options)
             return own

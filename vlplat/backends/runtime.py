@@ -1,26 +1,21 @@
 """A loaded model: the family's prompter in front of a backend."""
 
 import asyncio
-import io
 import queue
 from collections.abc import Callable
 from pathlib import Path
 
-from PIL import Image
-
 from vlplat.backends.audit import check_copies
 from vlplat.backends.base import Job, Setup
 from vlplat.backends.examination import Examination
-from vlplat.backends.loading import Examined, LoadedModel
+from vlplat.backends.loading import WARM_UP, Examined, LoadedModel, warm_up_request
 from vlplat.backends.preparation import Preparer
 from vlplat.models.sites import Sites
-from vlplat.protocol.chat import ChatRequest, Event, Events, Failed, Finished, Message
+from vlplat.protocol import features
+from vlplat.protocol.chat import ChatRequest, Event, Events, Failed, Finished
 from vlplat.protocol.errors import launch_error
-from vlplat.protocol.media import ImagePart
 from vlplat.protocol.models import LaunchOptions, Loaded
 from vlplat.protocol.placement import Plan
-
-_WARM_UP = "warm-up"
 
 
 class ExaminedCheckpoint(Examined):
@@ -66,25 +61,23 @@ class Runtime(LoadedModel):
             context_length=plan.context_length,
             kernels=self.backend.kernels,
             notices=[*plan.notices, *self._prompter.notices, *self.backend.notices],
-            resumes=self.backend.resumes,
+            resumes=features.RESUMING in self.backend.supports,
+            supports=examined.footprint.supports,
         )
 
     async def prepare(self, request: ChatRequest) -> Job:
+        features.check_request(self.loaded.backend, self.loaded.supports, request)
         self.backend.check(request)
         job = await self._preparer.prepare(request)
         if job.answer.max_tokens <= len(request.generated) and not request.count_only:
             prompt = job.prompt
-            raise self._preparer.overflow(
-                len(prompt.token_ids) + len(request.generated) - prompt.image_tokens, prompt.images
-            )
+            text = len(prompt.token_ids) + len(request.generated) - prompt.image_tokens
+            raise self._preparer.overflow(text, [image.layout.tokens for image in prompt.images])
         return job
 
     async def warm_up(self) -> None:
         """Answer about an image, so that "ready" is true of the vision encoder too."""
-        file = io.BytesIO()
-        Image.radial_gradient("L").save(file, "PNG")
-        message = Message("user", (ImagePart.of(file.getvalue(), low_detail=True), "What is this?"))
-        job = await self._preparer.prepare(ChatRequest(_WARM_UP, (message,), max_tokens=2, ignore_eos=True))
+        job = await self._preparer.prepare(warm_up_request())
         if job.answer.max_tokens < 1:
             raise launch_error(
                 f"The smallest prompt with an image needs {len(job.prompt.token_ids):,} tokens, and the "
@@ -112,7 +105,7 @@ class Runtime(LoadedModel):
         self._preparer.close()
 
     def _route(self, events: Events) -> None:
-        if events and events[0][0] == _WARM_UP:  # it runs alone
+        if events and events[0][0] == WARM_UP:  # it runs alone
             for _, event in events:
                 self._warm_up_events.put(event)
         elif events:

@@ -1,8 +1,8 @@
 """Choosing a request's next token on the host. A card's way of choosing is held to this one."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,6 @@ from vlplat.protocol.chat import Sampling
 
 _GREEDY_BELOW = 1e-5  # Qwen2.5-VL spells "greedy" as a temperature of 1e-6
 _SHORTLIST = 512
-
-
-def with_defaults(sampling: Sampling, generation_config: Mapping[str, Any]) -> Sampling:
-    """Fill the unset options as `generate` would, except that a top_k which nobody stated stays off."""
-    stated = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    defaults: dict[str, Any] = {name: generation_config.get(name) for name in stated}
-    if not generation_config.get("do_sample"):
-        defaults["temperature"] = 0.0
-    return replace(sampling, **{name: v for name, v in defaults.items() if getattr(sampling, name) is None})
 
 
 class Sampler:

@@ -26,6 +26,11 @@ class Shot:
     limit: int = 0
     alone: bool = False
 
+    @property
+    def content(self) -> str:
+        """Equal for the same pictures of the same files."""
+        return " ".join(f"{file.digest}@{at}" for file, at in self.questions)
+
 
 @dataclass(frozen=True)
 class ShotPlanner:

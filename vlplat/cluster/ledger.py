@@ -11,7 +11,7 @@ from vlplat.placement.footprint import Footprint
 from vlplat.placement.planner import make_plan
 from vlplat.protocol.errors import VlplatError, launch_error
 from vlplat.protocol.models import Launch, LaunchOptions
-from vlplat.protocol.placement import HOST, Device, Plan
+from vlplat.protocol.placement import HOST, Device, Plan, devices_in
 
 _SURVEY_SECONDS = 30.0
 
@@ -21,6 +21,7 @@ class _Reservation:
     model: str
     pid: int
     plan: Plan
+    has_pool: bool
     loaded: bool = False
     leaving: bool = False
 
@@ -35,7 +36,7 @@ class _Reservation:
     def _untaken_on(self, card: str) -> int:
         """A card cannot always say who holds what. Weights and a KV pool are taken as a model loads."""
         [use] = (use for use in self.plan.devices if use.name == card)
-        pool = use.kv_cache_bytes if self.plan.backend == "native" else 0
+        pool = use.kv_cache_bytes if self.has_pool else 0
         return use.used_bytes - (use.weights_bytes + pool if self.loaded else 0)
 
 
@@ -77,7 +78,10 @@ class Ledger:
             device for device in devices if device.name.partition(":")[0] not in model.device_types
         ]:
             devices = [device for device in devices if device not in unusable]
-            survey.problems.append(f"This build of torch cannot use {unusable[0].name}. See `vlplat doctor`.")
+            runner = model.engine.name if model.engine else "torch"
+            survey.problems.append(
+                f"This build of {runner} cannot use {unusable[0].name}. See `vlplat doctor`."
+            )
         if model.sees_cards and not any(device.uuid for device in survey.devices):
             survey.problems.append("torch sees a card that NVML does not report, so no model is put on it.")
         try:
@@ -99,8 +103,8 @@ class Ledger:
                     HOST
                 }
                 plan = await self.plan(model, launch.options, system.resident_bytes(pid))
-                if plan.fits and cards.isdisjoint(plan.device_map.values()):
-                    self._reservations[replica_id] = _Reservation(launch.name, pid, plan)
+                if plan.fits and cards.isdisjoint(devices_in(*plan.device_map.values())):
+                    self._reservations[replica_id] = _Reservation(launch.name, pid, plan, model.batches)
                     return plan
                 if not unsettled:
                     raise launch_error(plan.refusal or "")

@@ -20,7 +20,8 @@ from vlplat.protocol.models import LaunchOptions
 from vlplat.protocol.placement import HOST, Device, Plan
 
 _HELPER_SECONDS = 300.0
-_MEASURED_OPTIONS = {"backend", "trust_remote_code", "chat_template"}  # the rest change no size
+# The rest change no size, and the planner refuses them where the backend has no use for them.
+_MEASURED_OPTIONS = {"backend", "trust_remote_code", "chat_template", "engine_args"}
 
 
 class Planner:
@@ -42,7 +43,8 @@ class Planner:
 
     async def _measure(self, folder: Path, options: LaunchOptions) -> Footprint:
         request = {"folder": str(folder), "options": options.model_dump(include=_MEASURED_OPTIONS)}
-        files = sorted((path.name, path.stat().st_mtime_ns) for path in folder.iterdir() if path.is_file())
+        listed = (folder if folder.is_dir() else folder.parent).iterdir()
+        files = sorted((path.name, path.stat().st_mtime_ns) for path in listed if path.is_file())
         key = repr((request, files))
         async with self._measuring:
             if key not in self._footprints:

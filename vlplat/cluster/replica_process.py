@@ -127,6 +127,8 @@ class ReplicaProcess:
         source, options = self._launch.source, self._launch.options
         if options.backend == REMOTE_CODE and not self._machine.allow_remote_code:
             raise remote_code_forbidden()
+        if options.chooses_code and not self._machine.allow_remote_code:
+            raise remote_code_forbidden("what a launch chooses with --engine-python, --engine-arg or --pin")
         if await needs_download(source):
             # What another model has loaded so far counts twice, so then only the later plan can tell.
             was_loading = self._machine.ledger.is_loading

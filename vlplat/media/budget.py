@@ -2,10 +2,10 @@
 
 import math
 
-from vlplat.media.source import Survey
+from vlplat.media.source import MAX_ASPECT, MIN_SIDE, Survey
 from vlplat.protocol import limits
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.media import ImagePart, VideoPart
+from vlplat.protocol.media import ImagePart, Size, Sizing, VideoPart
 
 DEFAULT_IMAGE_TOKENS = 4096
 LOW_DETAIL_TOKENS = 256
@@ -23,6 +23,19 @@ def image_limit(low_detail: bool, images: int, budget: int | None) -> int:
 def enough_pixels(limit: int) -> int:
     """More than a family takes for so many tokens. Pictures are kept whole up to four times this."""
     return max(limit, DEFAULT_IMAGE_TOKENS) * 2048
+
+
+def resized(size: Size, sizing: Sizing, step: int) -> Size:
+    """As Qwen's own tools do it. Shrinking to `max_pixels` is left to the family, which knows its sizes."""
+    width, height = sizing.exact or size
+    if (
+        sizing.min_pixels
+        and max(1, round(width / step)) * max(1, round(height / step)) * step**2 < sizing.min_pixels
+    ):
+        scale = math.sqrt(sizing.min_pixels / (width * height))
+        width, height = (math.ceil(side * scale / step) * step for side in (width, height))
+    least = max(MIN_SIDE, math.ceil(max(width, height) / MAX_ASPECT))
+    return max(width, least), max(height, least)
 
 
 def chosen_pages(part: ImagePart, survey: Survey) -> list[int]:

@@ -17,6 +17,10 @@ _PICTURE_STARTS = (
 )
 
 
+def is_jpeg(data: bytes) -> bool:
+    return data.startswith(_PICTURE_STARTS[0])
+
+
 def is_pdf(data: bytes) -> bool:
     """Readers allow some bytes before the header."""
     return b"%PDF-" in data[:1024] and not data.startswith(_PICTURE_STARTS)

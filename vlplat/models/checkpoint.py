@@ -29,8 +29,9 @@ class Checkpoint:
         if not self.folder.is_dir():
             raise launch_error(f"There is no folder {self.folder}. Check the path.")
         if not (self.folder / "config.json").is_file():
+            what = "the model's .gguf file itself" if any(self.folder.glob("*.gguf")) else None
             raise launch_error(
-                f"{self.folder} has no config.json. Give the folder that holds the checkpoint."
+                f"{self.folder} has no config.json. Give {what or 'the folder that holds the checkpoint'}."
             )
         return self.read_json("config.json")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from vlplat import system
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.downloader import CONFIG_ONLY, provider_of
+from vlplat.models.gguf import is_gguf, projectors_of
 from vlplat.models.registry import load_registry
 from vlplat.models.transfer import OnProgress
 from vlplat.protocol.errors import VlplatError
@@ -23,6 +24,8 @@ def stall_seconds() -> float:
 
 async def obtain(source: str, on_progress: OnProgress, with_code: bool = False) -> Checkpoint:
     """A folder, or a hub id whose files are all cached, touches no network."""
+    if _is_gguf_file(source):
+        return Checkpoint(Path(source))
     is_folder, cached_folder = Path(source).is_absolute(), provider_of(source).cached_folder
     folder = Path(source) if is_folder else await asyncio.to_thread(cached_folder, source, with_code)
     checkpoint = Checkpoint(folder or await _download(source, on_progress))
@@ -32,6 +35,8 @@ async def obtain(source: str, on_progress: OnProgress, with_code: bool = False) 
 
 async def obtain_config(source: str) -> Path:
     """A folder that holds at least the checkpoint's config. No weight is fetched."""
+    if _is_gguf_file(source):
+        return Path(source)
     cached_config = provider_of(source).cached_config
     folder = Path(source) if Path(source).is_absolute() else await asyncio.to_thread(cached_config, source)
     folder = folder or await _download(source, lambda *_: None, CONFIG_ONLY)
@@ -42,6 +47,11 @@ async def obtain_config(source: str) -> Path:
 async def needs_download(source: str) -> bool:
     cached_folder = provider_of(source).cached_folder
     return not Path(source).is_absolute() and await asyncio.to_thread(cached_folder, source) is None
+
+
+def _is_gguf_file(source: str) -> bool:
+    """It stands in for a folder. This raises where it, or its projector, is absent."""
+    return Path(source).is_absolute() and is_gguf(source) and bool(projectors_of(Path(source)))
 
 
 async def _download(source: str, on_progress: OnProgress, *flags: str) -> Path:

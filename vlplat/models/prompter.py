@@ -12,7 +12,7 @@ import torch
 from PIL.Image import Image
 
 from vlplat.models.text.answer_form import END_THINK, THINK, AnswerForm
-from vlplat.models.text.chat_template import ChatTemplate, Turn, flatten
+from vlplat.models.text.chat_template import ChatTemplate, Turn, flatten, unread
 from vlplat.models.text.tokenizer import Tokenizer
 from vlplat.models.text.tool_syntax import JSON_CALLS
 from vlplat.models.text.turns import arrange, describe_tools, disarmed
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 Tensors = Mapping[str, torch.Tensor]
 
-_THINKING = ("enable_thinking", "thinking")
 SLICE_CHARACTERS = 200_000
 _COUNTED_CHARACTERS = 20 * SLICE_CHARACTERS  # the rest is taken to be like them
 
@@ -83,8 +82,8 @@ class Prompter(ABC):
     ) -> None:
         self.family, self.checkpoint, self.tokenizer = family, checkpoint, tokenizer
         self.notices: list[str] = []
-        self._template = ChatTemplate(template, tokenizer.named, self.image_text)
-        closing = tokenizer.encode(self._template.after_answer().lstrip())[:1]
+        self.template = ChatTemplate(template, tokenizer.named, self.image_text)
+        closing = tokenizer.encode(self.template.after_answer().lstrip())[:1]
         self.vocabulary = Vocabulary(tokenizer, {*stop_ids, *tokenizer.control_ids.intersection(closing)})
 
     @abstractmethod
@@ -100,25 +99,25 @@ class Prompter(ABC):
         return self.family.video_form(self)
 
     def turns(self, messages: Sequence[Message], guide_for: Sequence[Json] = ()) -> list[Turn]:
-        turns = arrange(messages, self._template.abilities, self.tokenizer.guard.disarm, guide_for)
+        turns = arrange(messages, self.template.abilities, self.tokenizer.guard.disarm, guide_for)
         return list(map(self._in_given_order, turns))
 
     def render(self, request: ChatRequest) -> tuple[str, AnswerForm]:
         """Its messages have a part for each picture's place."""
-        disarm, syntax = self.tokenizer.guard.disarm, self._template.abilities.tool_syntax
+        disarm, syntax = self.tokenizer.guard.disarm, self.template.abilities.tool_syntax
         tools = describe_tools(request.tools.shown, disarm)
         if syntax is None or not all(map(syntax.can_write, request.tools.shown)):
             syntax, turns, tools = JSON_CALLS, self.turns(request.messages, tools), []
         else:
             turns = self.turns(request.messages)
-        variables, thinks = self._variables(request.template_variables)
-        text = self._template.render(turns, tools, disarmed(variables, disarm))
+        variables, thinks = self.template.variables(request.template_variables)
+        text = self.template.render(turns, tools, disarmed(variables, disarm))
         reasons = text.rstrip().endswith(THINK)
         if reasons and thinks is False:  # this template has no switch
             text, reasons = f"{text}\n{END_THINK}\n\n", False
         if thinks and not reasons and "enable_thinking" not in variables:
-            raise _unread("enable_thinking")
-        may_reason = THINK in self._template.source and not text.rstrip().endswith(END_THINK)
+            raise unread("enable_thinking")
+        may_reason = THINK in self.template.source and not text.rstrip().endswith(END_THINK)
         return text, AnswerForm(reasons, may_reason, request.schema, request.tools, syntax)
 
     def prompt(self, text: str, images: Sequence[PromptImage]) -> Prompt:
@@ -156,18 +155,6 @@ class Prompter(ABC):
             return replace(turn, parts=[flatten(turn.parts, self.image_text)])
         return turn
 
-    def _variables(self, given: Json) -> tuple[Json, bool | None]:
-        """Those for the template, and whether reasoning is asked for. Clients name that in two ways."""
-        switches = [given[name] for name in _THINKING if name in given]
-        if any(not isinstance(switch, bool) or switch != switches[0] for switch in switches):
-            raise VlplatError("Give enable_thinking as true or false.", param="chat_template_kwargs")
-        own = {name: value for name, value in given.items() if name not in _THINKING}
-        if (unread := next((name for name in own if not self._template.reads(name)), None)) is not None:
-            raise _unread(unread)
-        if switches and any(map(self._template.reads, _THINKING)):
-            own |= dict.fromkeys(_THINKING, switches[0])
-        return own, switches[0] if switches else None
-
     def _check_image_count(self, shown: int, sent: int) -> None:
         if shown != sent:
             raise VlplatError(
@@ -175,8 +162,3 @@ class Prompter(ABC):
                 f"a user message; a template of your own must write {self.image_token} for each.",
                 param="messages",
             )
-
-
-def _unread(variable: str) -> VlplatError:
-    message = f"This model's chat template has no use for {variable[:80]!r}. Leave it out."
-    return VlplatError(message, 400, "unsupported_parameter", "chat_template_kwargs")

@@ -13,6 +13,7 @@ from typing import Any
 from vlplat.models.catalogue import CatalogueEntry
 from vlplat.models.family import Family
 from vlplat.models.generic import Generic
+from vlplat.models.gguf import is_gguf
 from vlplat.protocol.errors import VlplatError
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ _HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 
 @dataclass(frozen=True)
 class Source:
-    location: str  # an absolute folder, or a hub id with or without the ModelScope prefix
+    location: str  # an absolute path, or a hub id with or without the ModelScope prefix
     default_name: str
 
 
@@ -56,7 +57,10 @@ class Registry:
         if entry := known.get(ref) or known.get(ref.lower()):
             return Source(entry.hub_id, ref if ref in known else ref.lower())
         if Path(ref).is_absolute():
-            return Source(str(Path(ref)), Path(ref).name)
+            return Source(str(Path(ref)), Path(ref).stem if is_gguf(ref) else Path(ref).name)
+        if ref.endswith(".gguf"):
+            message = f"There is no file {ref}. Give its whole path, or begin it with ./"
+            raise VlplatError(message, 400, "unknown_model", "model_name")
         if re.fullmatch(_HUB_ID, ref):
             return Source(ref, ref.rpartition("/")[2])
         if re.search(r"[/\\]", ref):

@@ -13,6 +13,11 @@ CODE = ["*.py", "*.ttf"]  # for the remote-code backend; bundled code has been s
 def wanted_files(source: str, names: Collection[str], config_only: bool) -> list[list[str]]:
     """In stages, each to be finished before the next begins."""
     if "config.json" not in names:
+        if any(name.endswith(".gguf") for name in names):
+            raise VlplatError(
+                f"{source} holds GGUF files, which vlplat does not download. Fetch one and its mmproj into a "
+                "folder, and launch that .gguf file."
+            )
         raise VlplatError(f"{source} has no config.json. Launch a checkpoint in transformers format.")
 
     def matching(*patterns: str) -> list[str]:

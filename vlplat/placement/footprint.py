@@ -2,6 +2,9 @@
 
 from pydantic import BaseModel
 
+from vlplat.protocol import features
+from vlplat.protocol.placement import Dtype
+
 
 class LayerSize(BaseModel):
     matrices: int  # in floating point
@@ -28,16 +31,37 @@ class ImageLoad(BaseModel):
         return max(self.least_tokens, min(self.most_tokens, budget))
 
 
+class EngineLoad(BaseModel):
+    """What differs where another program runs the model."""
+
+    name: str
+    host_bytes: int  # its processes and caches, and our replica
+    rank_bytes: int = 0  # more on the host, for each device
+    card_bytes: int
+    step_tokens: int
+    block_tokens: int
+    pool_contexts: int  # by default
+    has_slots: bool = False  # each running request holds a whole context
+    # Where the files decide these, and not --dtype:
+    dtype: Dtype | None = None
+    vision_bytes: int = 0
+    table_bytes: int = 0  # the embeddings and the head
+    # For tensor parallelism:
+    kv_heads: int = 1
+    shared_out: dict[str, int] = {}  # counts that the cards must divide, by what they count
+
+
 class Footprint(BaseModel):
     family: str
     backend: str
     notices: list[str] = []
     batches: bool  # it has a KV pool, and takes a prompt in chunks. Otherwise it runs one request, whole.
     splits: bool  # over several devices
-    quantizes: bool = False
+    supports: list[str] = sorted(features.USUAL)
+    engine: EngineLoad | None = None
     spills: bool = True  # onto the host, beside cards
     sees_cards: bool = False  # torch does, whatever NVML says
-    device_types: list[str] = ["cpu", "cuda", "mps"]  # that this build of torch has
+    device_types: list[str] = ["cpu", "cuda", "mps"]  # that this build of torch, or of the engine, has
 
     context: int
     longest_context: int  # with RoPE scaling

@@ -6,11 +6,12 @@ from functools import cached_property
 
 from vlplat.media.budget import DEFAULT_IMAGE_TOKENS
 from vlplat.placement.device_map import modules_of
+from vlplat.placement.engine_memory import EngineCosts
 from vlplat.placement.footprint import Footprint
 from vlplat.placement.limits import BLOCK_SIZE
 from vlplat.placement.memory import Costs, Share
 from vlplat.protocol.models import LaunchOptions
-from vlplat.protocol.placement import EMBEDDINGS, HEAD, HOST, VISION, Device, Dtype, layer
+from vlplat.protocol.placement import EMBEDDINGS, HEAD, HOST, VISION, Device, Dtype, devices_in, layer
 
 SHORTEST_CONTEXT = 4_096  # unless the user asks for less
 POOL_CONTEXTS = 16
@@ -34,14 +35,16 @@ class Problem:
         return self.model.image.tokens(min(context, self.options.max_image_tokens or DEFAULT_IMAGE_TOKENS))
 
     def dtype(self, device: str, used: Sequence[str]) -> Dtype:
+        if self.model.engine and self.model.engine.dtype:
+            return self.model.engine.dtype
         if self.options.dtype != "auto":
             return self.options.dtype
-        alone = device == HOST and self.model.batches  # transformers has one dtype for all
+        alone = device == HOST and self.model.batches and not self.model.engine  # the others have one dtype
         return usual_dtype([self.devices[name] for name in ([HOST] if alone else used)])
 
     def costs(self, device: str, used: Sequence[str], context: int) -> Costs:
         has_float8 = all(name.startswith("cuda") and self.devices[name].has_float8 for name in used)
-        return Costs(
+        return (EngineCosts if self.model.engine else Costs)(
             self.model,
             device,
             self.dtype(device, used),
@@ -65,7 +68,7 @@ class Layout:
 
     @cached_property
     def used(self) -> list[str]:
-        return list(dict.fromkeys(self.device_map.values()))
+        return devices_in(*self.device_map.values())
 
     @cached_property
     def shares(self) -> dict[str, Share]:
@@ -77,7 +80,15 @@ class Layout:
     @property
     def context_tokens(self) -> int:
         """The least that the pool must hold, so that any accepted request can finish."""
-        return -(-self.context // BLOCK_SIZE) * BLOCK_SIZE
+        block = engine.block_tokens if (engine := self.problem.model.engine) else BLOCK_SIZE
+        return -(-self.context // block) * block
+
+    @property
+    def unit_tokens(self) -> int:
+        """What the pool is a multiple of."""
+        if engine := self.problem.model.engine:
+            return self.context_tokens if engine.has_slots else engine.block_tokens
+        return BLOCK_SIZE
 
     @property
     def token_bytes(self) -> int:
@@ -86,7 +97,7 @@ class Layout:
     @property
     def asked_tokens(self) -> int | None:
         asked = self.problem.options.kv_cache
-        return None if asked is None else asked // self.token_bytes // BLOCK_SIZE * BLOCK_SIZE
+        return None if asked is None else asked // self.token_bytes // self.unit_tokens * self.unit_tokens
 
     def free(self, device: str) -> int:
         """Apple's GPU takes its memory from the host's."""
@@ -124,8 +135,9 @@ class Layout:
             for name, share in self.shares.items()
             if share.kv_token
         )
-        most = min([POOL_CONTEXTS * self.context_tokens, *room])
-        return max(self.context_tokens, most // BLOCK_SIZE * BLOCK_SIZE)
+        contexts = engine.pool_contexts if (engine := self.problem.model.engine) else POOL_CONTEXTS
+        most = min([contexts * self.context_tokens, *room])
+        return max(self.context_tokens, most // self.unit_tokens * self.unit_tokens)
 
 
 def whole_on(problem: Problem, device: str, context: int) -> Layout:

@@ -7,8 +7,9 @@ from vlplat.placement.layout import Layout, Problem
 from vlplat.placement.limits import MAX_RUNNING
 from vlplat.placement.remedies import find_remedies
 from vlplat.placement.search import best_layout, wanted_context
+from vlplat.protocol.features import check_options
 from vlplat.protocol.models import LaunchOptions
-from vlplat.protocol.placement import EMBEDDINGS, HOST, Device, DeviceUse, Plan
+from vlplat.protocol.placement import EMBEDDINGS, HOST, Device, DeviceUse, Plan, devices_in
 from vlplat.protocol.sizes import format_size
 
 _TEXT_TOKENS = 512  # a question and its answer, in the request that a plan counts
@@ -16,17 +17,19 @@ _TEXT_TOKENS = 512  # a question and its answer, in the request that a plan coun
 
 def make_plan(model: Footprint, devices: Sequence[Device], options: LaunchOptions) -> Plan:
     """Raises where the options make no sense for the model, whatever the memory."""
+    check_options(model.backend, model.supports, options)
     problem = Problem(model, {device.name: device for device in devices}, options)
     layout = best_layout(problem)
     uses = [_use(layout, name) for name in layout.shares]
     image_tokens = problem.image_tokens(layout.context)
     request_tokens = min(layout.context, image_tokens + _TEXT_TOKENS)
-    at_once = min(MAX_RUNNING, layout.pool_tokens // request_tokens) if model.batches else 1
+    held = max(request_tokens, layout.unit_tokens)
+    at_once = min(MAX_RUNNING, layout.pool_tokens // held) if model.batches else 1
     plan = Plan(
         fits=layout.fits,
         family=model.family,
         backend=model.backend,
-        dtype=problem.dtype(layout.device_map[EMBEDDINGS], layout.used),
+        dtype=problem.dtype(devices_in(layout.device_map[EMBEDDINGS])[0], layout.used),
         weights_bytes=sum(use.weights_bytes for use in uses),
         device_map=layout.device_map,
         devices=uses,
@@ -50,6 +53,7 @@ def _use(layout: Layout, name: str) -> DeviceUse:
     return DeviceUse(
         name=name,
         dtype=layout.problem.dtype(name, layout.used),
+        total_bytes=layout.problem.devices[name].total_bytes,
         free_bytes=free,
         weights_bytes=share.weights,
         kv_cache_bytes=kv_cache,
@@ -104,7 +108,8 @@ def _refusal(layout: Layout, plan: Plan) -> str:
         if others := layout.problem.devices[use.name].models:
             held = ", ".join(f"{name} ({format_size(size)})" for name, size in others.items())
             lines.append(f"It also holds {held}. A model launched with a smaller --kv-cache leaves more.")
-    if len(layout.problem.devices) > 2 and not layout.problem.model.splits:
+    model = layout.problem.model
+    if len(layout.problem.devices) > 2 and not model.splits and "tp" not in model.supports:
         lines.append(f"The {plan.backend} backend cannot split a model over several devices.")
     if plan.remedies:
         return "\n".join(

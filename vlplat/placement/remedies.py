@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from vlplat.placement.engine_memory import uneven_part
 from vlplat.placement.layout import Problem
 from vlplat.placement.search import allowed_cards, best_layout, wanted_context
+from vlplat.protocol.features import undeclared_options
 from vlplat.protocol.placement import HOST, Remedy
 
 _CONTEXTS = (131_072, 65_536, 32_768, 16_384, 8192, 4096, 3072, 2048, 1536, 1024, 512)
@@ -25,11 +27,14 @@ def find_remedies(problem: Problem) -> list[Remedy]:
         tries.append([{"device_map": None}])
     else:
         tries.append([{"devices": "auto"}] if options.devices != "auto" else [])
-        if allowed_cards(problem):
+        if allowed_cards(problem) and options.tp == 1:
             tries += [[{"cpu_spill": True}], [{"devices": HOST}]]
+    if engine := problem.model.engine:
+        counts = range(options.tp + 1, len(allowed_cards(problem)) + 1)
+        tries.append([{"tp": count} for count in counts if not uneven_part(engine, count)])
     if options.dtype in ("auto", "float32"):
         tries.append([{"dtype": "bfloat16"}])
-    if problem.model.quantizes and problem.model.layers[0].matrices:
+    if problem.model.layers[0].matrices:
         smaller = [{}, *_shorter_contexts(problem)]
         kinds = {None: ["int8", "int4"], "int8": ["int4"], "int4": []}[options.quantize]
         tries += [[{"quantize": kind} | changes for changes in smaller] for kind in kinds]
@@ -40,7 +45,10 @@ def find_remedies(problem: Problem) -> list[Remedy]:
 
 
 def _fits(problem: Problem, changes: Changes) -> bool:
-    return best_layout(replace(problem, options=problem.options.model_copy(update=changes))).fits
+    options = problem.options.model_copy(update=changes)
+    if undeclared_options(problem.model.supports, options):
+        return False
+    return best_layout(replace(problem, options=options)).fits
 
 
 def _shorter_contexts(problem: Problem) -> list[Changes]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from vlplat.placement.device_map import read_device_map
+from vlplat.placement.engine_memory import check_division
 from vlplat.placement.layout import SHORTEST_CONTEXT, Layout, Problem, spread_over, whole_on
 from vlplat.placement.limits import BLOCK_SIZE
 from vlplat.protocol.errors import VlplatError, launch_error
@@ -30,8 +31,6 @@ def wanted_context(problem: Problem) -> int:
 
 def best_layout(problem: Problem) -> Layout:
     """Where none fits, the one that comes closest."""
-    if problem.options.kv_cache is not None and not problem.model.batches:
-        raise launch_error("Only the native backend has a KV pool to size. Leave out --kv-cache.")
     wanted = wanted_context(problem)
     least = problem.options.context or min(wanted, SHORTEST_CONTEXT)
     misses = []
@@ -68,6 +67,9 @@ def _arrangements(problem: Problem, wanted: int) -> Iterator[Arrangement]:
         yield partial(Layout, problem, _users_map(problem))
         return
     cards = allowed_cards(problem)
+    if problem.options.tp > 1:
+        yield partial(whole_on, problem, _sharing_cards(problem, cards))
+        return
     yield partial(whole_on, problem, cards[0] if cards else HOST)
     if not problem.model.splits or not cards or cards == ["mps"]:
         return
@@ -80,6 +82,18 @@ def _arrangements(problem: Problem, wanted: int) -> Iterator[Arrangement]:
     if problem.model.spills and (problem.options.cpu_spill or HOST in problem.options.devices.split(",")):
         for spilt in range(1, len(problem.model.layers) + 1):
             yield partial(spread_over, problem, cards, spilt=spilt)
+
+
+def _sharing_cards(problem: Problem, cards: list[str]) -> str:
+    count = problem.options.tp
+    assert problem.model.engine  # no other backend declares it
+    check_division(problem.model.engine, count)
+    if len(cards) < count:
+        raise launch_error(
+            f"--tp {count} needs {count} cards, and it has {len(cards)} to choose from. Lower --tp, or give "
+            "more in --devices."
+        )
+    return ",".join(name for name in problem.devices if name in cards[:count])
 
 
 def _users_map(problem: Problem) -> dict[str, str]:

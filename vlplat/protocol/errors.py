@@ -27,10 +27,10 @@ def launch_error(message: str) -> VlplatError:
     return VlplatError(message, 400, "launch_failed")
 
 
-def remote_code_forbidden() -> VlplatError:
+def remote_code_forbidden(what: str = "Python that comes with a checkpoint") -> VlplatError:
     return launch_error(
-        "This server does not run Python that comes with a checkpoint. Its operator can allow that: stop it "
-        "with `vlplat shutdown`, and start it with `vlplat serve --allow-remote-code`."
+        f"This server does not run {what}. Its operator can allow that: stop it with `vlplat shutdown`, and "
+        "start it with `vlplat serve --allow-remote-code`."
     )
 
 

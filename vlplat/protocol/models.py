@@ -19,7 +19,7 @@ Stage = Literal["pending", "downloading", "loading", "warming up", "ready", "fai
 
 Quantize = Literal["int8", "int4"]
 
-REMOTE_CODE = "remote-code"
+REMOTE_CODE, VLLM, LLAMACPP = "remote-code", "vllm", "llamacpp"
 
 
 def check_name(name: str) -> str:
@@ -51,6 +51,14 @@ class LaunchOptions(BaseModel):
     trust_remote_code: bool = False
     remote_python: str | None = None
     pins: tuple[str, ...] = ()
+    tp: int = Field(default=1, ge=1, le=64)
+    engine_python: str | None = Field(default=None, min_length=1, max_length=4096)  # a path on the worker
+    engine_args: tuple[str, ...] = Field(default=(), max_length=256)
+
+    @property
+    def chooses_code(self) -> bool:
+        """Whether it can make a worker run a program, or read a file, of the launcher's choosing."""
+        return bool(self.engine_python or self.engine_args or self.pins or self.remote_python)
 
     @field_validator("chat_template")
     @classmethod
@@ -78,8 +86,10 @@ class LaunchOptions(BaseModel):
 
     @model_validator(mode="after")
     def _environment_has_a_use(self) -> Self:
-        if (self.pins or self.remote_python) and self.backend != REMOTE_CODE:
-            raise ValueError(f"--pin and --remote-python are for --backend {REMOTE_CODE}; add that")
+        if (self.pins or self.remote_python) and self.backend not in (REMOTE_CODE, VLLM):
+            raise ValueError(f"--pin and --remote-python are for --backend {REMOTE_CODE} or {VLLM}; add that")
+        if (self.pins or self.remote_python) and self.engine_python:
+            raise ValueError("--engine-python has its own packages, so leave out --pin and --remote-python")
         return self
 
     @field_validator("kv_cache", mode="before")
@@ -129,6 +139,7 @@ class Loaded(BaseModel):
     kernels: str
     notices: list[str]
     resumes: bool = False  # it can continue an answer that another replica began
+    supports: list[str] = []  # see `features`
 
 
 class Exit(BaseModel):
@@ -178,4 +189,5 @@ class ModelInfo(BaseModel):
     device_map: dict[str, str] = {}
     context_length: int | None = None
     kernels: str | None = None
+    supports: list[str] = []
     notices: list[str] = []

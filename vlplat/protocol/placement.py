@@ -23,6 +23,11 @@ def layer(index: int) -> str:
     return f"layers.{index}"
 
 
+def devices_in(*places: str) -> list[str]:
+    """Of a device map's values. Under tensor parallelism, each is a list like `cuda:0,cuda:1`."""
+    return list(dict.fromkeys(device for place in places for device in place.split(",")))
+
+
 class Device(BaseModel):
     name: str
     label: str = ""
@@ -39,6 +44,7 @@ class DeviceUse(BaseModel):
 
     name: str
     dtype: Dtype
+    total_bytes: int
     free_bytes: int
     weights_bytes: int
     kv_cache_bytes: int

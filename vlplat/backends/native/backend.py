@@ -21,10 +21,11 @@ from vlplat.backends.native.selection import choose_kernels
 from vlplat.models.sizes import Sizes, blueprint_sizes
 from vlplat.placement.limits import BLOCK_SIZE, CARD_STEP_TOKENS, HOST_STEP_TOKENS
 from vlplat.placement.memory import feature_cache_bytes
+from vlplat.protocol import features
 
 
 class NativeBackend(Backend):
-    resumes = quantizes = True
+    supports = features.USUAL | {features.BATCHING, features.RESUMING, "quantize", "kv_cache"}
 
     @classmethod
     def refusal(cls, subject: Subject) -> str | None:
@@ -38,7 +39,6 @@ class NativeBackend(Backend):
         return blueprint_sizes(blueprint, subject.files, subject.scheme) | {
             "batches": True,
             "splits": True,
-            "quantizes": cls.quantizes,
             "vision_matrices": blueprint.vision_matrices(),
             "narrow_matrices": narrow and is_built(),
             "narrow_embeddings": narrow and blueprint.narrow_embeddings,

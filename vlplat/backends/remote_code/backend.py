@@ -21,6 +21,7 @@ from vlplat.backends.remote_code.conversation import check_order, conversation
 from vlplat.backends.serial import SerialBackend
 from vlplat.models.checkpoint import name_some
 from vlplat.models.sizes import Sizes, blueprint_sizes
+from vlplat.protocol import features
 from vlplat.protocol.chat import ChatRequest
 from vlplat.protocol.errors import VlplatError, launch_error
 
@@ -34,6 +35,8 @@ _FAULTS = {
 
 class RemoteCodeBackend(SerialBackend):
     runs_bundled_code = True
+    # The checkpoint's code writes the prompt, ends the answer, and is given one device.
+    supports = features.USUAL - {"ignore_eos", "chat_template_kwargs", "chat_template", "cpu_spill"}
 
     @classmethod
     def refusal(cls, subject: Subject) -> str | None:
@@ -62,20 +65,6 @@ class RemoteCodeBackend(SerialBackend):
         return sizes | more | {"batches": False, "splits": False}
 
     def check(self, request: ChatRequest) -> None:
-        if request.ignore_eos:
-            raise VlplatError(
-                "ignore_eos is not supported on the remote-code backend. Leave it out.",
-                400,
-                "unsupported_parameter",
-                "ignore_eos",
-            )
-        if any(value is not False for value in request.template_variables.values()):
-            raise VlplatError(
-                "The checkpoint's own code uses no template. Leave chat_template_kwargs out.",
-                400,
-                "unsupported_parameter",
-                "chat_template_kwargs",
-            )
         check_order(request.messages)
 
     def abort(self, job_id: str) -> None:

@@ -7,13 +7,10 @@ from operator import attrgetter
 from typing import Any
 
 from vlplat.models.prompter import Prompter
+from vlplat.models.text.control_tokens import ZERO_WIDTH_SPACE
 from vlplat.models.text.turns import describe_tools
 from vlplat.protocol.chat import ChatRequest, Message
 from vlplat.protocol.errors import VlplatError
-
-# Bundled tokenizers read control tokens in any text, and one opens the path between two of them. This
-# character, which has no width, breaks a typed one up.
-_ZERO_WIDTH_SPACE = "\u200b"
 
 
 def check_order(messages: Sequence[Message]) -> None:
@@ -30,6 +27,7 @@ def check_order(messages: Sequence[Message]) -> None:
 
 def conversation(prompter: Prompter, request: ChatRequest) -> dict[str, Any]:
     """A turn is a list of texts, with None for each image. Neighbours of one role become one turn."""
+    # Bundled tokenizers read control tokens in any text, and one opens the path between two of them.
     restore = prompter.tokenizer.guard.restore
     turns = []
     given = prompter.turns(
@@ -37,7 +35,7 @@ def conversation(prompter: Prompter, request: ChatRequest) -> dict[str, Any]:
     )
     for _, neighbours in groupby(given, key=attrgetter("role")):
         parts = [part for turn in neighbours for part in ("\n", *turn.parts)][1:]
-        turns.append([None if part is None else restore(part, _ZERO_WIDTH_SPACE) for part in parts])
+        turns.append([None if part is None else restore(part, ZERO_WIDTH_SPACE) for part in parts])
     system = "".join(map(str, turns.pop(0))) if given[0].role == "system" else None
     history = list(zip(turns[:-1:2], turns[1::2], strict=True))
     return {"system": system, "history": history, "question": turns[-1]}

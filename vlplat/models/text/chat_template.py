@@ -14,6 +14,7 @@ from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import VlplatError, launch_error
 
 _QUESTION, _ANSWER, _OTHER = "vlplat-question", "vlplat-answer", "vlplat-other"
+_THINKING = ("enable_thinking", "thinking")
 _TEMPLATE_FAULTS = (TemplateError, TypeError, AttributeError, LookupError, ValueError, ArithmeticError)
 # What we give a template, and the arguments of transformers' renderer.
 _RESERVED = {"messages", "tools", "documents", "add_generation_prompt", "chat_template", "conversations"}
@@ -45,6 +46,11 @@ def flatten(parts: Sequence[str | None], image_text: Callable[[int], str]) -> st
     return "".join(image_text(next(numbers)) if part is None else part for part in parts)
 
 
+def unread(variable: str) -> VlplatError:
+    message = f"This model's chat template has no use for {variable[:80]!r}. Leave it out."
+    return VlplatError(message, 400, "unsupported_parameter", "chat_template_kwargs")
+
+
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any], image_text: Callable[[int], str]) -> None:
         self.source, self._variables, self._image_text = source, variables, image_text
@@ -59,6 +65,18 @@ class ChatTemplate:
         code = " ".join(re.findall(r"(?s)\{[{%].*?[%}]\}", self.source))
         is_ours = variable in _RESERVED or variable in self._variables
         return not is_ours and variable in re.findall(r"""(?<![\w.'"])[A-Za-z_]\w*""", code)
+
+    def variables(self, given: Json) -> tuple[Json, bool | None]:
+        """Those for the template, and whether reasoning is asked for. Clients name that in two ways."""
+        switches = [given[name] for name in _THINKING if name in given]
+        if any(not isinstance(switch, bool) or switch != switches[0] for switch in switches):
+            raise VlplatError("Give enable_thinking as true or false.", param="chat_template_kwargs")
+        own = {name: value for name, value in given.items() if name not in _THINKING}
+        if (idle := next((name for name in own if not self.reads(name)), None)) is not None:
+            raise unread(idle)
+        if switches and any(map(self.reads, _THINKING)):
+            own |= dict.fromkeys(_THINKING, switches[0])
+        return own, switches[0] if switches else None
 
     def render(self, turns: Sequence[Turn], tools: Sequence[Json], variables: Json) -> str:
         try:

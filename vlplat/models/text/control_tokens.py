@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 _STAND_INS = [chr(code) for code in range(0xFDD0, 0xFDEF)]  # noncharacters: Unicode's room for internal use
 BOUNDARY = "\ufdef"  # the last of them: in a template, a place that no token may span
+ZERO_WIDTH_SPACE = "\u200b"  # it breaks a typed control token up, for a tokenizer that is not ours
 _UNUSABLE = re.compile("[\ufdd0-\ufdef\ud800-\udfff]")  # with lone surrogates, which JSON lets through
 
 

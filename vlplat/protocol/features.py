@@ -1,0 +1,60 @@
+"""What a backend can declare. A feature is named as its field or option, and is refused by that name."""
+
+from collections.abc import Callable, Collection
+
+from vlplat.protocol.chat import ChatRequest
+from vlplat.protocol.errors import VlplatError, launch_error
+from vlplat.protocol.models import LaunchOptions
+
+# Each with whether a request asks for it.
+OF_REQUESTS: dict[str, Callable[[ChatRequest], bool]] = {
+    "logprobs": lambda request: request.top_logprobs is not None,
+    "logit_bias": lambda request: bool(request.sampling.logit_bias),
+    "response_format": lambda request: request.schema is not None,
+    "tools": lambda request: bool(request.tools.shown),
+    "ignore_eos": lambda request: request.ignore_eos,
+    # Clients turn reasoning off without asking whether there is any.
+    "chat_template_kwargs": lambda request: any(v is not False for v in request.template_variables.values()),
+}
+# Each with its flag. A launch asks for one by leaving its default.
+OF_LAUNCHES = {
+    "dtype": "--dtype",
+    "quantize": "--quantize",
+    "kv_cache": "--kv-cache",
+    "device_map": "--device-map",
+    "cpu_spill": "--cpu-spill",
+    "tp": "--tp",
+    "chat_template": "--chat-template",
+    "engine_python": "--engine-python",
+    "engine_args": "--engine-arg",
+}
+BATCHING, RESUMING = "batching", "resuming"  # which nobody asks for
+
+# Of a backend that is given our prompts and leaves the sampling to us.
+USUAL = frozenset({*OF_REQUESTS, "dtype", "device_map", "cpu_spill", "chat_template"})
+
+
+def check_request(backend: str, supports: Collection[str], request: ChatRequest) -> None:
+    for name, is_asked in OF_REQUESTS.items():
+        if name not in supports and is_asked(request):
+            message = f"{name} is not supported by this model on the {backend} backend. Leave it out."
+            raise VlplatError(message, 400, "unsupported_parameter", name)
+
+
+def undeclared_options(supports: Collection[str], options: LaunchOptions) -> list[str]:
+    asked = options.model_dump(exclude_defaults=True)
+    return [name for name in OF_LAUNCHES if name in asked and name not in supports]
+
+
+def check_options(backend: str, supports: Collection[str], options: LaunchOptions) -> None:
+    for name in undeclared_options(supports, options):
+        if name == "tp" and "device_map" in supports and "cpu_spill" in supports:
+            cards = ",".join(f"cuda:{index}" for index in range(options.tp))
+            raise launch_error(
+                f"The {backend} backend has no --tp: it splits a model by whole layers, which adds memory "
+                f"and no speed. For that, give --devices {cards} in its place. For tensor parallelism, give "
+                f"--backend vllm --tp {options.tp}."
+            )
+        raise launch_error(
+            f"The {backend} backend has no {OF_LAUNCHES[name]}. Leave out {OF_LAUNCHES[name]}."
+        )
