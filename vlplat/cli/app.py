@@ -21,16 +21,23 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_REF_HELP = "An alias or an entry of `vlplat models`, a hub id, or a folder."
+_REF_HELP = "An alias or an entry of `vlplat models`, a hub id, a folder, or a .gguf file."
+
+
+def _as_path(ref: str) -> str:
+    """A GGUF file in or below the working folder would be taken for an alias or a hub id."""
+    return str(Path(ref).absolute()) if ref.endswith(".gguf") and Path(ref).is_file() else ref
+
+
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The model's name, as `vlplat list` shows it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 # The options that `launch` and `plan` share.
-Ref = Annotated[str, typer.Option("--model", "-m", metavar="REF", help=_REF_HELP)]
+Ref = Annotated[str, typer.Option("--model", "-m", metavar="REF", help=_REF_HELP, callback=_as_path)]
 ServedName = Annotated[str | None, typer.Option(help="The name to serve it under.")]
 Replicas = Annotated[int | None, typer.Option(min=1, help="Copies to run, spread over the workers.")]
 MaxQueue = Annotated[int | None, typer.Option(help="Requests that a replica takes, running and waiting.")]
 IdleTimeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="Unload it when idle this long.")]
-Backend = Annotated[str, typer.Option(help="auto, native, transformers or remote-code.")]
+Backend = Annotated[str, typer.Option(help="auto, native, transformers, remote-code, vllm or llamacpp.")]
 Dtype = Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")]
 Quantize = Annotated[str | None, typer.Option(help="Round the weights as they load: int8 or int4.")]
 Devices = Annotated[str, typer.Option(help="auto, cpu, mps, or the cards that it may use: cuda:0,cuda:1.")]
@@ -44,9 +51,20 @@ Template = Annotated[
 ]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the checkpoint's own Python run.")]
 Pins = Annotated[
-    list[str] | None, typer.Option("--pin", metavar="REQUIREMENT", help="A package for that code.")
+    list[str] | None,
+    typer.Option("--pin", metavar="REQUIREMENT", help="A package for that code, or for vLLM."),
 ]
 Python = Annotated[str | None, typer.Option(metavar="VERSION", help="The Python for that code, like 3.10.")]
+TensorParallel = Annotated[
+    int | None, typer.Option(metavar="N", help="With vllm: cards that share each layer.")
+]
+EnginePython = Annotated[str | None, typer.Option(metavar="PATH", help="A Python that already has vLLM.")]
+EngineArgs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--engine-arg", metavar="--NAME[=VALUE]", help="An option for vLLM or llama.cpp; repeatable."
+    ),
+]
 
 
 def _launch_options(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -75,6 +93,9 @@ def launch(
     trust_remote_code: Trust = False,
     pins: Pins = None,
     remote_python: Python = None,
+    tp: TensorParallel = None,
+    engine_python: EnginePython = None,
+    engine_args: EngineArgs = None,
     as_json: Json = False,
 ) -> None:
     """Download, load and serve a model, starting a local server if none runs."""
@@ -107,6 +128,9 @@ def plan(
     trust_remote_code: Trust = False,
     pins: Pins = None,
     remote_python: Python = None,
+    tp: TensorParallel = None,
+    engine_python: EnginePython = None,
+    engine_args: EngineArgs = None,
     as_json: Json = False,
 ) -> None:
     """Show where a launch would put a model, and whether it fits. No weight is read."""

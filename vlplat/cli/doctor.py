@@ -6,6 +6,7 @@ import platform
 from importlib import metadata
 from typing import Any
 
+from vlplat.backends.engines.llama_program import find_program
 from vlplat.cli import local_server
 from vlplat.cli.terminal import print_json, print_table, printable
 from vlplat.client.client import Client
@@ -45,7 +46,7 @@ def _versions(problems: list[str]) -> dict[str, str]:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             problems.append(f"{package} is not installed. Install vlplat again with pip.")
-    return versions
+    return versions | {"llama.cpp": program.name if (program := find_program()) else "not installed"}
 
 
 def _examine_home(_: dict[str, Any], problems: list[str]) -> None:

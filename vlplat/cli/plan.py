@@ -15,7 +15,7 @@ from vlplat.cluster.planning import Planner
 from vlplat.models.registry import load_registry
 from vlplat.placement.device_map import describe_modules
 from vlplat.protocol.models import LaunchOptions
-from vlplat.protocol.placement import DeviceUse, Plan, parse_assumed
+from vlplat.protocol.placement import DeviceUse, Plan, devices_in, parse_assumed
 from vlplat.protocol.sizes import format_size
 from vlplat.protocol.validation import validate
 
@@ -52,7 +52,7 @@ def _draw(made: Plan) -> Text:
     text = Text(f"{made.family} on {made.backend}, with {format_size(made.weights_bytes)} of weights\n")
     for use in made.devices:
         modules = describe_modules(
-            [module for module, device in made.device_map.items() if device == use.name]
+            [module for module, device in made.device_map.items() if use.name in devices_in(device)]
         )
         text.append(f"\n{use.name}", "bold")
         text.append(f" ({format_size(max(0, use.free_bytes))} free): ")

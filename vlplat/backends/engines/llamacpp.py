@@ -1,0 +1,194 @@
+"""llama.cpp, for GGUF files. Its replica imports no torch."""
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+from vlplat import system
+from vlplat.backends.engines import llama_wheel
+from vlplat.backends.engines.arguments import PLAN, PRIVACY, PROMPT, read_arguments
+from vlplat.backends.engines.engine import SHARED_FEATURES, Engine, Wording
+from vlplat.backends.engines.llama_program import find_program
+from vlplat.backends.engines.server import Command, visible_cards
+from vlplat.models import gguf
+from vlplat.models.text.chat_template import ChatTemplate
+from vlplat.models.text.control_tokens import ControlTokenGuard
+from vlplat.placement.footprint import EngineLoad, Footprint, ImageLoad, LayerSize
+from vlplat.placement.limits import MAX_RUNNING
+from vlplat.protocol.chat import Json, Sampling
+from vlplat.protocol.errors import launch_error
+from vlplat.protocol.models import LLAMACPP, LaunchOptions
+from vlplat.protocol.placement import HEAD, HOST, Plan
+
+_MIB = 2**20
+_PROMPT_CACHE_MIB = 1024
+_BLOCK_TOKENS = 256  # it rounds a slot's context up to this
+_CONTROL, _USER_DEFINED = 3, 4  # kinds of token
+_MARKERS = ("<__media__>", "<__image__>")  # where it puts an image
+_SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+_SAMPLING |= {name: name for name in ("top_p", "top_k", "min_p")}
+_RESERVED = {
+    PRIVACY: (
+        *("host", "port", "reuse-port", "api-*", "ssl-*", "cors-*", "path", "media-path", "slot-save-path"),
+        *("ui*", "webui*", "tools*", "mcp-*", "agent", "props", "slots", "rpc", "log-*", "verbos*"),
+    ),
+    PLAN: (
+        *("model*", "mmproj*", "hf-*", "docker-repo", "spec-draft-model", "spec-draft-hf", "ctx-size"),
+        *("parallel", "kv-*", "cache-ram", "cache-type-*", "swa-full", "context-shift", "fit*", "device*"),
+        *("gpu-layers*", "n-gpu-layers*", "split-mode", "tensor-split", "main-gpu", "override-*", "*cpu-moe"),
+        *("n-cpu-*", "op-offload", "sleep-idle-seconds", "embedding*", "rerank*"),
+    ),
+    PROMPT: ("chat-template*", "jinja", "prefill-assistant", "reasoning-format", "skip-chat-parsing"),
+}
+
+
+class LlamaCpp(Engine):
+    supports = SHARED_FEATURES
+    count_route, count_field = "/v1/chat/completions/input_tokens", "input_tokens"
+    parts_reasoning, ends_at_context = True, False
+
+    def __init__(self, folder: Path, options: LaunchOptions) -> None:
+        if not gguf.is_gguf(folder):
+            raise launch_error(
+                f"The {LLAMACPP} backend reads GGUF files, and {folder} is a folder. Give the model's .gguf "
+                "file, or leave out --backend."
+            )
+        if (program := find_program()) is None:
+            raise launch_error(
+                "A GGUF file needs llama.cpp. Install vlplat with its llamacpp extra, or put llama-server on "
+                "the server's PATH."
+            )
+        self.options, self._program, self.kernels = options, program, program.name
+        self._arguments = read_arguments(options.engine_args, _RESERVED)
+        for word in self._arguments if program.is_wheel else ():
+            if word.startswith("--") and word not in llama_wheel.TUNABLE:
+                raise launch_error(
+                    f"The xllamacpp wheel has no {word}. Put llama-server on the server's PATH, or give one "
+                    f"of: {', '.join(llama_wheel.TUNABLE)}."
+                )
+        projector, *others = gguf.projectors_of(folder)
+        self._model, self._projector = gguf.read_model(folder), gguf.read_header(projector)
+        notices = [f"Of the projectors beside it, it takes {projector.name}."] if others else []
+        self.footprint = self._measure(notices)
+
+    def wording(self) -> Wording:
+        fields = self._model.fields
+        if not (source := self.options.chat_template or fields.get("tokenizer.chat_template")):
+            raise launch_error(f"{self._model.path} has no chat template. Give one with --chat-template.")
+        tokens = fields["tokenizer.ggml.tokens"]
+        ids = {name: fields.get(f"tokenizer.ggml.{name}_id") for name in ("bos_token", "eos_token")}
+        named = {name: "" if id_ is None else tokens[id_] for name, id_ in ids.items()}
+        controls = [
+            token
+            for token, kind in zip(tokens, fields.get("tokenizer.ggml.token_type", ()), strict=False)
+            if token and (kind == _CONTROL or (kind == _USER_DEFINED and re.fullmatch(r"<[^<>\s]+>", token)))
+        ]
+        stated = {ours: fields.get(f"general.sampling.{theirs}") for ours, theirs in _SAMPLING.items()}
+        return Wording(
+            ChatTemplate(source, named, lambda _: _MARKERS[0]),
+            ControlTokenGuard({*controls, *_MARKERS, *filter(None, named.values())}),
+            stated | {"do_sample": stated["temperature"] is not None},
+        )
+
+    def command(self, plan: Plan, template: ChatTemplate, folder: Path) -> Command:
+        device, slots = plan.device_map[HEAD], self.requests_at_once(plan)
+        (template_file := folder / "template.jinja").write_text(template.source, encoding="utf-8")
+        stated = os.environ.get("OMP_NUM_THREADS", "")
+        options = {
+            "--model": self._model.path,
+            "--mmproj": self._projector.path,
+            "--ctx-size": slots * _slot_tokens(plan),
+            "--parallel": slots,
+            "--cache-ram": _PROMPT_CACHE_MIB,
+            "--n-gpu-layers": 0 if device == HOST else len(self.footprint.layers) + 1,
+            "--fit": "off",
+            "--threads": stated if stated.isdecimal() else system.usable_cores(),
+            "--chat-template-file": template_file,
+            "--log-verbosity": 2,  # warnings
+        }
+        words = [*self._program.command, *(str(word) for pair in options.items() for word in pair)]
+        words += ["--no-prefill-assistant", "--no-webui", "--no-slots"]
+        words += ["--no-mmproj-offload", "--no-op-offload"] * (device == HOST)
+        # The wheel runs in our own Python, and is found as we are.
+        path = {name: os.environ[name] for name in ("PYTHONPATH", "PYTHONHOME") if name in os.environ}
+        return Command([*words, *self._arguments], visible_cards([device]) | path, "LLAMA_API_KEY")
+
+    def requests_at_once(self, plan: Plan) -> int:
+        return min(MAX_RUNNING, plan.kv_cache_tokens // _slot_tokens(plan))
+
+    def own_fields(self, sampling: Sampling) -> Json:
+        penalises = sampling.repetition_penalty not in (None, 1)
+        penalises |= bool(sampling.presence_penalty or sampling.frequency_penalty)
+        return {
+            "repeat_penalty": sampling.repetition_penalty or 1.0,
+            "repeat_last_n": self.footprint.context if penalises else 0,
+            "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],  # in our order
+            "return_progress": True,  # which shows that a long prompt is being read
+        }
+
+    def precision(self, plan: Plan) -> str:
+        return "gguf"
+
+    def _measure(self, notices: list[str]) -> Footprint:
+        model, tower = self._model, self._projector
+        kind = str(model.fields.get("general.architecture"))
+        if not isinstance(tokens := model.fields.get("tokenizer.ggml.tokens"), list):
+            raise launch_error(f"{model.path} has no vocabulary. Launch a language model's .gguf file.")
+        hidden, heads = model.number(f"{kind}.embedding_length"), model.number(f"{kind}.attention.head_count")
+        key = model.number(f"{kind}.attention.key_length", hidden // max(heads, 1))
+        value = model.number(f"{kind}.attention.value_length", key)
+        stored: Counter[str] = Counter()  # by the layer's number
+        for name, size in model.tensor_bytes.items():
+            stored[name.split(".")[1] if name.startswith("blk.") else ""] += size
+        count = model.number(f"{kind}.block_count")
+        interval = model.number(f"{kind}.full_attention_interval", 1) or 1
+        width, patch = tower.number("clip.vision.embedding_length"), tower.number("clip.vision.patch_size")
+        return Footprint(
+            family=kind,
+            backend=LLAMACPP,
+            notices=notices,
+            batches=True,
+            splits=False,
+            supports=sorted(self.supports),
+            device_types=self._program.device_types(),
+            engine=EngineLoad(
+                name="llama.cpp",
+                host_bytes=(768 + _PROMPT_CACHE_MIB) * _MIB,
+                card_bytes=768 * _MIB,
+                step_tokens=1024,  # 512, in float32
+                block_tokens=_BLOCK_TOKENS,
+                pool_contexts=4,  # it takes the whole pool at once
+                has_slots=True,
+                dtype="float16",  # of the KV cache
+                vision_bytes=sum(tower.tensor_bytes.values()),
+                table_bytes=stored[""],
+            ),
+            context=(context := model.number(f"{kind}.context_length")),
+            longest_context=context,
+            hidden=hidden,
+            inner=model.number(f"{kind}.feed_forward_length", 4 * hidden),
+            query_width=heads * key,
+            kv_width=model.number(f"{kind}.attention.head_count_kv", heads) * (key + value),
+            vocabulary=len(tokens),
+            vision=0,
+            tied=False,
+            layers=[
+                LayerSize(
+                    matrices=0, vectors=0, packed_bytes=stored[str(at)], has_kv=(at + 1) % interval == 0
+                )
+                for at in range(count)
+            ],
+            image=ImageLoad(
+                least_tokens=1,
+                most_tokens=2**20,
+                patches_per_token=4,
+                width=width,
+                inner=tower.number("clip.vision.feed_forward_length", 4 * width),
+                patch_pixels=3 * patch**2,
+            ),
+        )
+
+
+def _slot_tokens(plan: Plan) -> int:
+    return -(-plan.context_length // _BLOCK_TOKENS) * _BLOCK_TOKENS

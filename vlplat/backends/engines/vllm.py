@@ -1,0 +1,188 @@
+"""vLLM, in an environment of its own, since it pins torch."""
+
+import json
+import math
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from vlplat.backends.engines.arguments import PLAN, PRIVACY, PROMPT, read_arguments
+from vlplat.backends.engines.engine import SHARED_FEATURES, Engine, Wording
+from vlplat.backends.engines.server import Command, visible_cards
+from vlplat.backends.environment import ensure_environment, merge_pins
+from vlplat.models.checkpoint import Checkpoint
+from vlplat.models.family import Family
+from vlplat.models.pretrained import load_config
+from vlplat.models.registry import load_registry
+from vlplat.models.sizes import transformers_sizes
+from vlplat.models.text.chat_template import ChatTemplate
+from vlplat.models.text.tool_syntax import JSON_CALLS, XML_CALLS
+from vlplat.models.weights.files import WeightFiles
+from vlplat.models.weights.quantization import Scheme, detect_scheme
+from vlplat.placement.footprint import EngineLoad, Footprint
+from vlplat.placement.limits import MAX_RUNNING
+from vlplat.protocol import limits
+from vlplat.protocol.chat import Json, Sampling
+from vlplat.protocol.errors import launch_error
+from vlplat.protocol.models import VLLM, LaunchOptions
+from vlplat.protocol.placement import HEAD, HOST, Plan, devices_in
+
+PIN = "vllm==0.32.0"  # the release whose parser has read these flags
+_SERVER = "vllm.entrypoints.launchers.api_server.entry"
+_PYTHON = "{}.{}".format(*sys.version_info)
+_GIB = 2**30
+_BLOCK_TOKENS = 128  # the largest that it usually takes
+_CACHE_GIB = 1  # of processed images, in each of two processes
+_TOOL_PARSERS = {JSON_CALLS: "hermes", XML_CALLS: "qwen3_xml"}
+_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "",  # it would overrule the plan
+    "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "0",
+    # What its processes say to each other stays on loopback too.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_RPC_BASE_PATH": ".",  # a socket's whole path may be only 107 bytes long
+}
+_RESERVED = {
+    PRIVACY: (
+        *("host", "port", "uds", "api-*", "ssl-*", "root-path", "middleware", "config", "headless", "grpc*"),
+        *("allowed-*", "allow-credentials", "enable-log-*", "log-*", "logging-config", "uvicorn-*", "otlp-*"),
+        *("tool-server", "master-*", "kv-events-config", "kv-transfer-config", "ec-transfer-config"),
+    ),
+    PLAN: (
+        *("model", "served-model-name", "dtype", "max-model-len", "max-num-seqs", "runner", "convert"),
+        *("tensor-parallel-*", "pipeline-parallel-*", "data-parallel-*", "prefill-context-parallel-*"),
+        *("nnodes", "node-rank", "distributed-executor-backend", "device*", "gpu-memory-*", "hf-*"),
+        *("kv-cache-memory*", "num-gpu-blocks-*", "kv-offloading-*", "cpu-offload-*", "offload-*"),
+        *("mm-processor-cache-*", "mm-encoder-tp-mode", "limit-mm-per-prompt", "language-model-only"),
+        *("spec-model", "speculative-config"),
+    ),
+    PROMPT: (
+        *("chat-template", "default-chat-template-*", "trust-*", "tokenizer", "skip-tokenizer-init"),
+        *("tokens-only", "reasoning-parser*", "generation-config", "override-generation-config"),
+    ),
+}
+
+
+class Vllm(Engine):
+    supports = SHARED_FEATURES | {"dtype", "tp", "engine_python"}
+    count_route, count_field = "/tokenize", "count"
+    parts_reasoning, ends_at_context = False, True
+    kernels = "vLLM"
+
+    def __init__(self, folder: Path, options: LaunchOptions) -> None:
+        self.options, self._arguments = options, read_arguments(options.engine_args, _RESERVED)
+        self._checkpoint = checkpoint = Checkpoint(folder)
+        self._family = load_registry().family_of(checkpoint.config)
+        if not self._family.has_processor:
+            raise launch_error(
+                f"The {VLLM} backend cannot run this checkpoint: it is not in transformers format. Launch "
+                "its conversion (often named …-hf), or leave out --backend."
+            )
+        self.footprint = _measure(checkpoint, self._family)
+
+    def wording(self) -> Wording:
+        prompter = self._family.prompter(self._checkpoint, self.options.chat_template)
+        return Wording(prompter.template, prompter.tokenizer.guard, self._checkpoint.generation_config)
+
+    def command(self, plan: Plan, template: ChatTemplate, folder: Path) -> Command:
+        devices = devices_in(plan.device_map[HEAD])
+        python = self._python(devices)
+        shutil.copy(Path(__file__).with_name("vllm_guard.py"), folder / "vlplat_guard.py")
+        words = [str(python), "-m", _SERVER, *self.flags(plan, template, folder)]
+        # It calls tools that its environment has installed, such as ninja.
+        path = os.pathsep.join([str(python.parent), os.environ.get("PATH", "")])
+        return Command(words, _VARIABLES | visible_cards(devices) | {"PATH": path}, "VLLM_API_KEY")
+
+    def flags(self, plan: Plan, template: ChatTemplate, folder: Path) -> list[str]:
+        uses = [use for use in plan.devices if use.name in devices_in(plan.device_map[HEAD])]
+        (template_file := folder / "template.jinja").write_text(template.source, encoding="utf-8")
+        block_bytes = uses[0].kv_cache_bytes // plan.kv_cache_tokens * _BLOCK_TOKENS
+        # With the pool's size given, this is only what it checks to be free as it starts.
+        share = min((use.weights_bytes + use.kv_cache_bytes) / use.total_bytes for use in uses)
+        options: dict[str, object] = {
+            "--model": self._checkpoint.folder,
+            "--dtype": plan.dtype,
+            "--max-model-len": plan.context_length,
+            "--max-num-seqs": MAX_RUNNING,
+            "--tensor-parallel-size": len(uses),
+            "--mm-encoder-tp-mode": "data",  # each card has the whole encoder
+            "--kv-cache-memory-bytes": uses[0].kv_cache_bytes + block_bytes,  # it keeps one block empty
+            "--gpu-memory-utilization": max(0.001, math.floor(share * 1000) / 1000),
+            "--mm-processor-cache-gb": _CACHE_GIB,
+            "--limit-mm-per-prompt": json.dumps({"image": limits.PICTURES, "video": 0, "audio": 0}),
+            "--chat-template": template_file,
+            "--generation-config": "vllm",
+            "--structured-outputs-config": json.dumps(
+                {"backend": "guidance", "disable_any_whitespace": True}
+            ),
+            "--middleware": "vlplat_guard.Guard",
+        }
+        switches = ["--skip-mm-profiling", "--interleave-mm-strings", "--enable-prompt-tokens-details"]
+        switches += ["--disable-uvicorn-access-log", "--disable-log-stats"]
+        if syntax := template.abilities.tool_syntax:
+            switches += ["--enable-auto-tool-choice", "--tool-call-parser", _TOOL_PARSERS[syntax]]
+        return [*(str(word) for pair in options.items() for word in pair), *switches, *self._arguments]
+
+    def requests_at_once(self, plan: Plan) -> int:
+        return MAX_RUNNING
+
+    def own_fields(self, sampling: Sampling) -> Json:
+        return {"repetition_penalty": sampling.repetition_penalty or 1.0}
+
+    def _python(self, devices: list[str]) -> Path:
+        options = self.options
+        if options.engine_python:
+            if not Path(options.engine_python).is_absolute() or not shutil.which(options.engine_python):
+                raise launch_error(
+                    f"--engine-python {options.engine_python} is no program on this worker. Give the whole "
+                    "path of a Python that has vLLM."
+                )
+            return Path(options.engine_python)
+        if HOST in devices and not options.pins:
+            raise launch_error(
+                "vLLM's usual wheel needs an NVIDIA card, and this launch is on the CPU. Give "
+                "--engine-python with a Python that has its CPU build, or leave out --backend."
+            )
+        return ensure_environment(options.remote_python or _PYTHON, merge_pins([PIN], options.pins))
+
+
+def _measure(checkpoint: Checkpoint, family: Family) -> Footprint:
+    scheme = detect_scheme(checkpoint, WeightFiles(checkpoint).shapes)
+    sizes, text = transformers_sizes(checkpoint, scheme), load_config(checkpoint).get_text_config()
+    heads = int(getattr(text, "num_attention_heads", 1))
+    widths = {"the attention's output": sizes["query_width"], "the MLP": sizes["inner"]}
+    if experts := getattr(text, "moe_intermediate_size", None):
+        widths["an expert"] = experts
+    return Footprint(
+        family=family.name,
+        backend=VLLM,
+        notices=list(load_registry().broken),
+        batches=True,
+        splits=False,
+        supports=sorted(Vllm.supports),
+        device_types=["cpu", "cuda"],
+        image=family.image_load(checkpoint).model_copy(update={"by_tile": False}),
+        engine=EngineLoad(
+            name="vLLM",
+            host_bytes=(3 + 2 * _CACHE_GIB) * _GIB,
+            rank_bytes=3 * _GIB,
+            card_bytes=2 * _GIB,  # CUDA's context, NCCL's buffers and the graphs
+            step_tokens=8192,
+            block_tokens=_BLOCK_TOKENS,
+            pool_contexts=16,
+            kv_heads=int(getattr(text, "num_key_value_heads", None) or heads),
+            shared_out={"attention heads": heads} | _inputs(widths, scheme),
+        ),
+        **sizes,
+    )
+
+
+def _inputs(widths: dict[str, int], scheme: Scheme | None) -> dict[str, int]:
+    """These matrices are cut along their inputs, and a group that shares a scale cannot be."""
+    if scheme and scheme.method in ("awq", "gptq") and (size := scheme.group_size) > 0:
+        return {f"quantisation groups of {size} in {part}": scheme.groups(n) for part, n in widths.items()}
+    return {f"columns in {part}": width for part, width in widths.items()}
