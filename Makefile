@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 KERNELS := vlplat/backends/native/cpu
 
-.PHONY: run test test-slow lint gpu
+.PHONY: run test test-slow lint gpu docs
 
 run: $(READY)
 	$(BIN)/vlplat launch --model smolvlm
@@ -23,6 +23,9 @@ test-slow: test
 gpu: $(READY)
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks.card
+
+docs: $(READY)
+	$(BIN)/python -m tests.support.backend_table
 
 lint: $(READY)
 	$(BIN)/ruff check .

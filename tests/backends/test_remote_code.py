@@ -15,6 +15,7 @@ from tests.support.original import change_json
 from tests.support.photos import photo
 from tests.support.quantize import copy_with, read_tensors
 from tests.support.server import Site, eventually, has_ended
+from vlplat import conformance
 from vlplat.backends.environment import ensure_environment, merge_pins
 from vlplat.protocol.chat import Sampling
 from vlplat.protocol.errors import VlplatError
@@ -194,6 +195,7 @@ def test_through_the_server_it_streams_survives_a_crash_and_leaves_nothing(tiny,
         deltas = [json.loads(line[6:])["choices"][0]["delta"].get("content") for line in lines[:-2]]
         assert len(deltas) > 4
         assert "".join(filter(None, deltas)) == ask(native, says("Hello.")).text
+        conformance.check("qwen", site.url)
 
         first = child()
         assert Path(first.cmdline()[0]).is_relative_to(home / "environments")

@@ -11,6 +11,7 @@ import pytest
 from tests.support.local import Oracle, says
 from tests.support.photos import photo, user
 from tests.support.server import Site
+from vlplat import conformance
 
 TUTORIAL = Path(__file__).resolve().parents[2] / "docs" / "plugins.md"
 
@@ -33,6 +34,7 @@ def test_family_in_another_package_launches_on_the_native_engine(tiny, tmp_path)
         assert (model["family"], model["backend"]) == ("vip-llava", "native")
         cat = photo("chelsea", (200, 120))
         reply = site.chat("vipllava", user(cat, "Describe."), max_tokens=12, logprobs=True).json()
+        conformance.check("vipllava", site.url)
     logprobs = [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
     assert logprobs == pytest.approx(
         Oracle(tiny("vipllava")).generate([says(cat, "Describe.")]).logprobs, abs=2e-3

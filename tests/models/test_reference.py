@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.server import check_forms
+from vlplat import conformance
 
 
 @pytest.fixture(
@@ -29,6 +30,10 @@ def test_recorded_answers(site, shared, case):
     command = [sys.executable, shared / "reference" / "check.py", site.url, case, expected]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout.endswith("8 of 8 match\n"), result.stdout + result.stderr
+
+
+def test_it_conforms(site, case):
+    conformance.check(case, site.url)
 
 
 @pytest.mark.slow
