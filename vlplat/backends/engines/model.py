@@ -95,10 +95,8 @@ class EngineModel(LoadedModel):
         # Counting costs the engine a second pass over the pictures, so it is asked only where that matters.
         images = [view.tokens for view in seen]
         answer = request.max_tokens or (1 if self._engine.ends_at_context else intake.context)
-        if (
-            not request.count_only
-            and question.text_bytes + sum(images) + _SPARE_TOKENS + answer < intake.context
-        ):
+        at_most = question.text_bytes + sum(images) + _SPARE_TOKENS + answer
+        if at_most < intake.context and not request.count_only:
             return Job(request, question, shots, seen, None)
         tokens = await asyncio.to_thread(self._count, await self._prompt(question, shots))
         if tokens >= intake.context and not request.count_only:
