@@ -1,8 +1,8 @@
 """Choosing a request's next token on the host. A card's way of choosing is held to this one."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,6 @@ from vlplat.protocol.chat import Sampling
 
 _GREEDY_BELOW = 1e-5  # Qwen2.5-VL spells "greedy" as a temperature of 1e-6
 _SHORTLIST = 512
-
-
-def with_defaults(sampling: Sampling, generation_config: Mapping[str, Any]) -> Sampling:
-    """Fill the unset options as `generate` would, except that a top_k which nobody stated stays off."""
-    stated = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    defaults: dict[str, Any] = {name: generation_config.get(name) for name in stated}
-    if not generation_config.get("do_sample"):
-        defaults["temperature"] = 0.0
-    return replace(sampling, **{name: v for name, v in defaults.items() if getattr(sampling, name) is None})
 
 
 class Sampler:
@@ -61,6 +52,9 @@ class Sampler:
         scores += noise.gumbel(ids.astype(np.int32), self.noise_keys()).numpy()
         return int(ids[scores.argmax()])
 
+    def adjusts(self, allowed: np.ndarray[Any, Any] | None) -> bool:
+        return bool(self.tally or len(self.biases)) or allowed is not None
+
     def record(self, token: int) -> None:
         self._position += 1
         if self.tally:
@@ -69,7 +63,7 @@ class Sampler:
     def _adjusted(
         self, logits: np.ndarray[Any, Any], allowed: np.ndarray[Any, Any] | None
     ) -> np.ndarray[Any, Any]:
-        if not self.tally and not len(self.biases) and allowed is None:
+        if not self.adjusts(allowed):
             return logits
         scores = logits.copy()
         if self.tally:
@@ -133,9 +127,11 @@ def choose_on_host(draws: Sequence[Draw], logits: torch.Tensor) -> list[Choice |
 
 
 def _choice(draw: Draw, logits: np.ndarray[Any, Any]) -> Choice | None:
-    if not math.isfinite(logits[logits.argmax()]):  # it finds NaN too, and sooner than `max`
+    token = int(logits.argmax())
+    if not math.isfinite(logits[token]):  # it finds NaN too, and sooner than `max`
         return None
-    token = draw.sampler.choose(logits, draw.allowed)
+    if not draw.sampler.is_greedy or draw.sampler.adjusts(draw.allowed):
+        token = draw.sampler.choose(logits, draw.allowed)
     if draw.top_logprobs is None:
         return Choice(token)
     logprobs = torch.from_numpy(logits).log_softmax(-1)
