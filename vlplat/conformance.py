@@ -141,7 +141,8 @@ def _usage_counts_the_prompt_and_the_answer(subject: _Subject) -> None:
 
 def _a_stop_string_ends_the_answer_and_is_not_sent(subject: _Subject) -> None:
     whole = subject.usual["text"]
-    pieces = (whole[at : at + size] for size in (3, 1) for at in range(len(whole) // 2, len(whole)))
+    from_middle = sorted(range(len(whole)), key=lambda at: abs(at - len(whole) // 2))
+    pieces = (whole[at : at + size] for size in (3, 1) for at in from_middle)
     stop = next((piece for piece in pieces if piece.strip() and "\ufffd" not in piece), None)
     _expect(stop, f"the answer {whole!r} has no text to stop at")
     for answer in (subject.answer(stop=[stop]), subject.streamed(stop=[stop])):

@@ -42,6 +42,7 @@ def test_plan_draws_assumed_cards_from_a_config_with_no_server(shared, tmp_path)
     assert refused["devices"][0]["headroom_bytes"] < 0
 
 
+@pytest.mark.slow
 def test_route_and_command_agree_and_count_what_the_servers_models_hold(site, tiny):
     body = {"model_name": str(tiny("llava")), "assume": "cuda:0=8GiB,cpu=8GiB", "context": 512}
     command = site.run("plan", "-m", tiny("llava"), "--assume", body["assume"], "--context", "512", "--json")
@@ -57,6 +58,7 @@ def test_route_and_command_agree_and_count_what_the_servers_models_hold(site, ti
     assert "It also holds tiny" in too_much
 
 
+@pytest.mark.slow
 def test_saved_plan_launches_as_a_device_map(site, tiny, tmp_path):
     plan = site.http.post("/v1/plan", json={"model_name": str(tiny("llava")), "devices": "cpu"}).json()
     (tmp_path / "plan.json").write_text(

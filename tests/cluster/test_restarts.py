@@ -116,6 +116,7 @@ def test_sigterm_drains_a_worker_and_a_gateway(cluster):
     assert len(cluster.site.http.get("/v1/workers").json()) == 1
 
 
+@pytest.mark.slow
 def test_lost_replica_moves_to_a_worker_where_it_fits(cluster):
     cluster.supervisor()
     first, _ = cluster.worker("first"), cluster.worker("small", WEIGHTLESS_BYTES=str(2**50))

@@ -21,7 +21,7 @@ COLOURS = {(255, 0, 0): "red", (0, 0, 255): "blue"}
 class Scripted(weightless.Weightless):
     def __init__(self, folder, options):
         super().__init__(folder, options)
-        self.footprint = self.footprint.model_copy(update={"batches": True})  # so that it has a KV pool
+        self.footprint = self.footprint.model_copy(update={"batches": True, "supports": ["kv_cache"]})
 
     def load(self, name, plan, emit):
         super().load(name, plan, emit)  # which crashes, if the config says so

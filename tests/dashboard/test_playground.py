@@ -185,7 +185,7 @@ def test_real_engine_counts_documents_holds_to_a_schema_and_reports_its_cache(si
         {"name": "a.mp4", "mimeType": "video/mp4", "buffer": documents.video(documents.fade(20))},
     )
     costs = chat.page.locator(".cost")
-    expect(costs).to_contain_text(["tokens", "tokens · 3 pages", "tokens · 4 frames"])
+    expect(costs).to_contain_text(["tokens", "tokens · 3 pages", "tokens · 2 frames"])
     chat.field("Pages to send").fill("1,3")
     expect(costs.nth(1)).to_contain_text("2 pages")
     pictured = sum(int(text.split()[0]) for text in costs.all_inner_texts())

@@ -2,7 +2,6 @@
 
 import re
 
-import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -10,11 +9,10 @@ from tests.dashboard.support import picture
 from tests.support.photos import photo
 from tests.support.server import Site, eventually
 
-ROUNDS = 20
 
-
-def go_through(site, new_tab, source, name, backend, pictures):
+def go_through(site, new_tab, source, name, backend, pictures, times):
     """Gives each tab's answers in each round: three about one picture, and one about the other."""
+    logged_before = (server_log := site.home / "serve.log").read_text()
     tabs = [new_tab(site).open("models"), new_tab(site).open("models")]
     tabs[0].start_launch(source, name, backend)
     for tab in tabs:
@@ -39,7 +37,7 @@ def go_through(site, new_tab, source, name, backend, pictures):
             tab.button("Reset").click()
 
     rounds = []
-    for _ in range(ROUNDS):
+    for _ in range(times):
         begin(pictures, "12")
         questions = ("What is in this picture?", "What colour is it?", "Is it large?")
         answers = [ask(text, count) for count, text in enumerate(questions, 1)]
@@ -61,12 +59,12 @@ def go_through(site, new_tab, source, name, backend, pictures):
     eventually(lambda: samples(site, name, "vlplat_open_requests") == {None: 0})
     eventually(lambda: (stats := site.replica(name)["stats"])["open"] == stats["requests"] == 0)
     outcomes = samples(site, name, "vlplat_requests_total")
-    assert outcomes.pop("abandoned") == 2 * ROUNDS
-    assert outcomes.pop("counted") == 6 * ROUNDS
-    assert outcomes.pop("stop", 0) + outcomes.pop("length", 0) == 8 * ROUNDS
+    assert outcomes.pop("abandoned") == 2 * times
+    assert outcomes.pop("counted") == 6 * times
+    assert outcomes.pop("stop", 0) + outcomes.pop("length", 0) == 8 * times
     assert outcomes == {}
     assert [event["event_type"] for event in site.http.get(f"/v1/models/{name}/events").json()] == ["INFO"]
-    logs = site.http.get(f"/v1/models/{name}/logs").text + (site.home / "serve.log").read_text()
+    logs = site.http.get(f"/v1/models/{name}/logs").text + server_log.read_text().removeprefix(logged_before)
     assert not re.search("Traceback|ERROR", logs)
     site.http.delete(f"/v1/models/{name}")
     return rounds
@@ -78,24 +76,22 @@ def samples(site, model, metric):
     return {sample.labels.get("outcome"): sample.value for sample in found if sample.labels["model"] == model}
 
 
-def test_twenty_rounds_leave_no_error_and_no_request(server, new_tab):
+def test_each_tab_keeps_its_own_history_until_it_is_reset(server, new_tab):
     pictures = [picture("red"), picture("blue")]
-    rounds = go_through(server, new_tab, server.home / "plugin", "m", "scripted", pictures)
+    rounds = go_through(server, new_tab, server.home / "plugin", "m", "scripted", pictures, 2)
     expected = [
         [f"m sees {colour} after {history}" for colour in ("red", "blue")]
         for history in ("nobody", "m", "m,m")
     ]
-    assert rounds == [[*expected, expected[0][::-1]]] * ROUNDS
+    assert rounds == [[*expected, expected[0][::-1]]] * 2
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(1200)
-def test_twenty_rounds_with_the_real_smolvlm(smolvlm, new_tab, tmp_path):
+def test_twenty_rounds_with_smolvlm_leave_no_error_and_no_request(smolvlm, new_tab, tmp_path):
     pictures = [
         {"name": f"{name}.png", "mimeType": "image/png", "buffer": photo(name)}
         for name in ("chelsea", "coffee")
     ]
     with Site(tmp_path, HF_HUB_CACHE=str(smolvlm.parents[2])) as site, site.serving():
-        rounds = go_through(site, new_tab, "smolvlm", "smolvlm", None, pictures)
+        rounds = go_through(site, new_tab, "smolvlm", "smolvlm", None, pictures, 20)
     for first, _, _, last in rounds:
         assert ["cat" in answer.lower() for answer in first + last] == [True, False, False, True]

@@ -29,6 +29,7 @@ from vlplat.protocol.errors import VlplatError, launch_error
 
 _LOOPBACK = "127.0.0.1"
 _LOOK_SECONDS = 0.5
+_IDLE_LOOK_SECONDS = 2.0
 _LEAST_WORK_SECONDS = 0.2  # of processor time, that count as a step
 _SILENT_TIMEOUTS = 40  # stall timeouts: a process that waits for a stuck card also uses the processor
 _COMPLAINT = re.compile(r"(\w+(Error|Exception): |\berror\b[^:]*: ).*")
@@ -68,14 +69,16 @@ class EngineServer(Supervised):
         shared |= {"timeout": None, "trust_env": False, "verify": False}  # no TLS, so load no certificates
         self._http, self._streams = httpx.Client(**shared), httpx.AsyncClient(**shared)
         self._calls: set[object] = set()
-        self._heard_at = 0.0
+        self._heard_at, self._probed_at = 0.0, math.inf
         self._wait_until_up(port)
         self.supervise()
         threading.Thread(target=self._watch_work, name="work", daemon=True).start()
+        threading.Thread(target=self._probe_while_idle, name="probe", daemon=True).start()
 
     @property
     def open_calls(self) -> int:
-        return len(self._calls)
+        """A probe counts once it is late, so that an engine that freezes while idle is seen to stall."""
+        return len(self._calls) or int(time.monotonic() - self._probed_at > _IDLE_LOOK_SECONDS)
 
     def post(self, route: str, body: Json) -> Json:
         try:
@@ -157,6 +160,14 @@ class EngineServer(Supervised):
                 if done - counted > _LEAST_WORK_SECONDS:
                     counted = done if math.isfinite(done) else counted
                     pulse.beat()
+
+    def _probe_while_idle(self) -> None:
+        while not self._closing:
+            time.sleep(_IDLE_LOOK_SECONDS)
+            if not self._calls:
+                self._probed_at = time.monotonic()
+                self._is_healthy()  # any reply will do: a request finds out what else is wrong
+                self._probed_at = math.inf
 
     def _copy_output(self, key: str) -> None:
         for raw in self._output:
