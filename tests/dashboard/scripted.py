@@ -53,7 +53,7 @@ class Model(weightless.Model):
 
     def _pieces(self, request):
         prompt = request.messages[-1].parts[-1]
-        if prompt == "Write a very long story.":
+        if prompt == "Describe this picture in great detail, in ten paragraphs.":
             return itertools.repeat("On. ")
         if prompt == "Stumble.":
             return ["Half ", Failed(VlplatError("It stumbled.", 500, "internal_error"))]

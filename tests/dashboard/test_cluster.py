@@ -11,7 +11,7 @@ from tests.dashboard.support import launch, scripted_site
 
 def test_charts_follow_a_running_request(tab, server):
     tab.open("playground").field("Model").select_option("ann")
-    tab.send("Write a very long story.")
+    tab.send("Describe this picture in great detail, in ten paragraphs.")
     tab.page.get_by_role("link", name="Cluster").click()
 
     def chart(name):

@@ -58,7 +58,7 @@ def test_dropped_and_pasted_files_show_their_cost_and_a_bad_one_loses_nothing(ch
 
 
 def test_stop_regenerate_and_failures_keep_what_was_said(chat, server):
-    chat.send("Write a very long story.")
+    chat.send("Describe this picture in great detail, in ten paragraphs.")
     expect(chat.answers).to_contain_text("On. On.")
     chat.button("Stop").click()
     expect(chat.answers).to_contain_text(re.compile("Stopped.*On. On."))

@@ -28,7 +28,7 @@ def go_through(site, new_tab, source, name, backend, pictures, times):
         for tab, file in zip(tabs, shown, strict=True):
             tab.pick(file)
         for tab in tabs:
-            if backend != "scripted":  # whose answers are short, but for its story
+            if backend != "scripted":  # whose answers are short, but for that description
                 tab.field("Max tokens").fill(max_tokens)
             tab.counted()
 
@@ -44,7 +44,7 @@ def go_through(site, new_tab, source, name, backend, pictures, times):
         reset()
         begin(pictures[::-1], "")
         for tab in tabs:
-            tab.send("Write a very long story.")
+            tab.send("Describe this picture in great detail, in ten paragraphs.")
         for tab in tabs:
             tab.page.locator(".answer.running .markdown").wait_for()
             tab.button("Reset").click()
