@@ -15,7 +15,7 @@ run: $(READY)
 # The tests start hundreds of processes, which would each compile the package where Python writes no bytecode.
 test: $(READY)
 	$(BIN)/python -m compileall -q vlplat
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile -m "$(WHICH)"
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "$(WHICH)"
 
 test-slow: WHICH := slow
 test-slow: test

@@ -7,10 +7,24 @@ from pathlib import Path
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+# These go first, so that no process is left to finish one alone.
+LONGEST_FILES = {
+    "test_lifecycle",
+    "test_llamacpp",
+    "test_real_smolvlm",
+    "test_remote_code",
+    "test_reset",
+    "test_restarts",
+    "test_watching",
+}
 
 # Triton reads this when it is imported. Where there is a card, its kernels are tested there instead.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
 
 
 def pytest_runtest_setup(item):
