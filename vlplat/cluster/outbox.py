@@ -12,6 +12,7 @@ from vlplat.protocol.errors import VlplatError
 
 MOVE_ON = "move_on"  # the code that sends a request to another replica, through no fault of its own
 LEASE_SECONDS = 60.0
+PACE_SECONDS = 0.04  # between messages in mid-answer: each one takes a core from a model on a CPU
 _PULLING_SECONDS = 3.0
 _FORGET_SECONDS = 86_400.0  # until then, a reader that was only paused can learn what became of its requests
 
@@ -31,15 +32,33 @@ class _Reader:
     last_seen: float
     events: Events = field(default_factory=list)
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
+    quiet_until: float = 0.0
+    timer: asyncio.TimerHandle | None = None
+
+    def wake(self, now: float, at_once: bool) -> None:
+        if at_once or now >= self.quiet_until:
+            self.arrived.set()
+        elif not self.timer:
+            self.timer = asyncio.get_running_loop().call_later(self.quiet_until - now, self.arrived.set)
+
+    def take(self, now: float) -> Events:
+        if self.timer:
+            self.timer.cancel()
+        self.arrived.clear()
+        events, self.events, self.timer, self.last_seen = self.events, [], None, now
+        if events:
+            self.quiet_until = now + PACE_SECONDS
+        return events
 
 
 class Outbox:
-    """One pull carries the events of all of a reader's requests, so a step costs one message."""
+    """One pull carries the events of all of a reader's requests. An answer's start and end never wait."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._readers: dict[str, _Reader] = {}
         self._reader_of: dict[str, _Reader] = {}
+        self._begun: set[str] = set()  # requests that have given something to read
 
     def open(self, reader_id: str, request_id: str) -> None:
         self._reader_of[request_id] = self._reader(reader_id)
@@ -61,24 +80,25 @@ class Outbox:
 
     def close(self, request_id: str) -> None:
         self._reader_of.pop(request_id, None)
+        self._begun.discard(request_id)
 
     def put(self, events: Events) -> None:
+        now = self._clock()
         for request_id, event in events:
             if reader := self._reader_of.get(request_id):
                 reader.events.append((request_id, event))
-                reader.arrived.set()
                 if not isinstance(event, Delta):
                     self.close(request_id)
+                reader.wake(now, at_once=request_id not in self._begun)
+                if isinstance(event, Delta) and (event.text or event.reasoning or event.calls):
+                    self._begun.add(request_id)
 
     async def pull(self, reader_id: str, patience: float) -> Events:
         reader = self._reader(reader_id)
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 await reader.arrived.wait()
-        reader.arrived.clear()
-        reader.last_seen = self._clock()
-        events, reader.events = reader.events, []
-        return events
+        return reader.take(self._clock())
 
     def dismiss(self, request_ids: Iterable[str], why: str) -> None:
         self.put([(id_, Failed(VlplatError(why, 503, MOVE_ON))) for id_ in request_ids])
