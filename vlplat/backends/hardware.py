@@ -13,7 +13,13 @@ _IS_COUNT_FIXED = bool(os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_
 _COMPUTE_THREADS = (
     torch.get_num_threads() if _IS_COUNT_FIXED else min(torch.get_num_threads(), system.usable_cores())
 )
-_EXHAUSTED = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
+_EXHAUSTED = (
+    "out of memory",
+    "can't allocate memory",
+    "Cannot allocate memory",
+    "not enough memory",
+    "ALLOC_FAILED",
+)
 
 _share = _COMPUTE_THREADS
 _this_thread = threading.local()
@@ -21,7 +27,7 @@ _this_thread = threading.local()
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA's allocator has an exception of its own."""
-    said = isinstance(error, RuntimeError) and any(words in str(error) for words in _EXHAUSTED)
+    said = isinstance(error, RuntimeError | OSError) and any(words in str(error) for words in _EXHAUSTED)
     return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 

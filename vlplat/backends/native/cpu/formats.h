@@ -19,11 +19,21 @@ struct ByteChunk {
     float least, step;
 };
 
-// The lines of the next two pages are asked for by turns, which memory serves faster than one page after
-// another. With many rows, the first-level cache is left to their inputs.
+#if defined(__x86_64__)
+inline const bool READS_IN_ORDER = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+constexpr bool READS_IN_ORDER = false;
+#endif
+
+// A Zen core reads a tenth faster in order, and past its larger caches. A Skylake core is quicker when the
+// lines of the next two pages are asked for by turns, with its first-level cache left to many rows' inputs.
 template <int BYTES, int ROWS>
 INLINE void read_ahead(const char* weights) {
     constexpr uintptr_t PAGE = 4096;
+    if (ROWS <= 4 && READS_IN_ORDER) {
+        UNROLLED for (int line = 0; line < BYTES; line += 64) __builtin_prefetch(weights + PAGE + line, 0, 0);
+        return;
+    }
     UNROLLED for (int line = 0; line < BYTES; line += 128) {
         uintptr_t at = reinterpret_cast<uintptr_t>(weights) + line, within = at % (2 * PAGE);
         const char* ahead = reinterpret_cast<const char*>(at - within + 2 * PAGE + within / 2);

@@ -6,12 +6,14 @@ from enum import IntEnum
 import torch
 from torch.nn.functional import pad
 
+from vlplat.backends.native.cpu.huge_pages import HugePages
 from vlplat.backends.native.cpu.library import Library, MatrixFields, address
 from vlplat.models.weights.projection import Int4Matrix, Int8Matrix, Weight
 from vlplat.placement.limits import INT8_GROUP
 
 _FINISHES = {None: 0, "tanh": 2, "none": 3}  # by torch's names for the two GELUs
 _CHECKED_ROWS = 1024  # at once
+_contiguous = HugePages().contiguous
 
 
 class Format(IntEnum):
@@ -61,15 +63,15 @@ class PackedMatrix:
     def _pack_floats(self, weight: torch.Tensor) -> Format:
         dtype = weight.dtype if weight.itemsize == 2 else _narrowest(weight := weight.float())
         panels = self._in_panels(weight.to(dtype))
-        self._weights = (panels.mT if dtype == torch.bfloat16 else panels).contiguous()
+        self._weights = _contiguous(panels.mT if dtype == torch.bfloat16 else panels)
         return {torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}.get(dtype, Format.FLOAT32)
 
     def _pack_int8(self, weight: Int8Matrix) -> Format:
         panels, scales = self._in_panels(weight.codes), self._in_panels(weight.scales, 1)
         if not weight.rounds_inputs:
-            self._weights, self._scales = panels.contiguous(), scales.contiguous()
+            self._weights, self._scales = _contiguous(panels), scales.contiguous()
             return Format.INT8
-        self._weights = panels.unflatten(1, (-1, 4)).permute(0, 1, 3, 4, 2).contiguous()
+        self._weights = _contiguous(panels.unflatten(1, (-1, 4)).permute(0, 1, 3, 4, 2))
         sums = torch.stack([group.sum(1) for group in weight.codes.split(INT8_GROUP, 1)], 1)
         self._scales = torch.stack([scales, self._in_panels(sums.float(), 1)], 2).contiguous()
         return Format.INTEGERS
@@ -83,7 +85,7 @@ class PackedMatrix:
             order = pad(order.view(groups, size), (0, spare)).flatten()
         self._order = None if order is None else order.int()
         left, right = self._in_panels(codes.flatten(0, 1).T).unbind(2)
-        self._weights = (left | right << 4).unflatten(1, (-1, 4)).mT.contiguous()
+        self._weights = _contiguous((left | right << 4).unflatten(1, (-1, 4)).mT)
         scales = weight.scales.float().view(torch.int32) & ~15 | weight.zeros
         self._scales = self._in_panels(scales.T, 1).contiguous()
         return size + spare
