@@ -46,7 +46,12 @@ def as_error(error: BaseException, doing: str) -> VlplatError:
     """Pass our own errors through, and describe any other by its real cause."""
     if isinstance(error, VlplatError):
         return VlplatError(error.message, error.status, error.code, error.param)
-    return VlplatError(f"{doing} failed: {type(error).__name__}: {error}", 500, "internal_error")
+    fix = ""
+    if isinstance(error, ImportError):
+        fix = ". A package is missing or broken: `vlplat doctor` checks the installation."
+        while error.__cause__:  # transformers gives one message for whatever stops an import
+            error = error.__cause__
+    return VlplatError(f"{doing} failed: {type(error).__name__}: {error}{fix}", 500, "internal_error")
 
 
 def error_body(error: VlplatError) -> dict[str, Any]:
