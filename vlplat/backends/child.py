@@ -21,16 +21,17 @@ class Supervised:
         name: str,
         command: Sequence[str],
         folder: Path,
-        variables: Mapping[str, str],
+        variables: Mapping[str, str | None],
         errors: int | None = None,
     ) -> None:
-        """`errors` is Popen's `stderr`. By default they go to our log."""
+        """A variable that is None is unset. `errors` is Popen's `stderr`; by default they go to our log."""
         self.name, self._closing = name, False
         self._watcher: threading.Thread | None = None
+        environment = {**isolated_variables(), **variables}
         self._process = subprocess.Popen(
             command,
             cwd=folder,
-            env=isolated_variables() | dict(variables),
+            env={key: value for key, value in environment.items() if value is not None},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,

@@ -48,7 +48,8 @@ def server(tmp_path_factory, smolvlm):
     change_json(
         folder / "chat_template.json", lambda own: own.update(chat_template=TOOLS + own["chat_template"])
     )
-    with Site(tmp_path_factory.mktemp("home")) as site, site.serving("--allow-remote-code"):
+    stale = {"VLLM_CPU_KVCACHE_SPACE": "4000"}  # GiB, which must not overrule the plan
+    with Site(tmp_path_factory.mktemp("home"), **stale) as site, site.serving("--allow-remote-code"):
         flags = "--backend", "vllm", "--engine-python", PYTHON, "--engine-arg=--enforce-eager"
         site.run("launch", "--model", folder, "--name", "smol", "--kv-cache", "1GiB", *flags, timeout=1200)
         yield site

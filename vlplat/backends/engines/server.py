@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +39,7 @@ _OVERFLOW = re.compile(r"exceeds the available context|maximum (context|model) l
 @dataclass(frozen=True)
 class Command:
     words: Sequence[str]
-    variables: dict[str, str]
+    variables: Mapping[str, str | None]
     key_variable: str  # a command line is there for every user of the machine to read
 
 
@@ -58,7 +58,7 @@ class EngineServer(Supervised):
             port = listener.getsockname()[1]
         key = secrets.token_urlsafe(32)
         words = [*command.words, "--host", _LOOPBACK, "--port", str(port)]
-        variables = command.variables | {command.key_variable: key}
+        variables = {**command.variables, command.key_variable: key}
         super().__init__(name, words, folder, variables, errors=subprocess.STDOUT)
         self._complaints: deque[str] = deque(maxlen=3)
         self._copying = threading.Thread(target=self._copy_output, args=[key], name="output", daemon=True)
@@ -174,7 +174,7 @@ class EngineServer(Supervised):
             line = raw.decode(errors="replace").replace(key, "(the key)")
             sys.stderr.write(line)
             said = found[0].strip()[:400] if (found := _COMPLAINT.search(line)) else ""
-            if said and said not in self._complaints:
+            if said and said not in self._complaints and "WARNING" not in line:
                 self._complaints.append(said)
 
 
