@@ -39,6 +39,7 @@ _VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_CPU_KVCACHE_SPACE": None,  # it would overrule the plan
+    "VLLM_ENFORCE_STRICT_TOOL_CALLING": "0",  # or it writes tools' grammars that only xgrammar can read
     "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "0",
     # What its processes say to each other stays on loopback too.
     "VLLM_HOST_IP": "127.0.0.1",
