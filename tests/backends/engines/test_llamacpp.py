@@ -149,6 +149,14 @@ def test_sampling_follows_the_request_and_requests_run_together(server):
     ) > len(set(text_of(ask(server, "Hello.", max_tokens=20))))
 
 
+def test_logprobs_do_not_depend_on_what_was_asked_before(server):
+    asked = server, CAT, "Is this repeatable?"
+    first, plain, again = ask(*asked, logprobs=True), ask(*asked), ask(*asked, logprobs=True)
+    cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (first, plain, again)]
+    assert [bool(count) for count in cached] == [False, True, False]
+    assert first["choices"] == again["choices"]
+
+
 def test_tool_results_and_template_variables_reach_the_prompt(server):
     call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": '{"at": 1}'}}
     called = [user("Look."), {"role": "assistant", "content": None, "tool_calls": [call]}]

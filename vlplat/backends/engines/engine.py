@@ -50,7 +50,7 @@ class Engine(Examined):
     def requests_at_once(self, plan: Plan) -> int: ...
 
     @abstractmethod
-    def own_fields(self, sampling: Sampling) -> Json:
+    def own_fields(self, sampling: Sampling, has_logprobs: bool) -> Json:
         """What a request needs beyond the fields that both engines read."""
 
     def precision(self, plan: Plan) -> str:

@@ -117,7 +117,7 @@ class LlamaCpp(Engine):
     def requests_at_once(self, plan: Plan) -> int:
         return min(MAX_RUNNING, plan.kv_cache_tokens // _slot_tokens(plan))
 
-    def own_fields(self, sampling: Sampling) -> Json:
+    def own_fields(self, sampling: Sampling, has_logprobs: bool) -> Json:
         penalises = sampling.repetition_penalty not in (None, 1)
         penalises |= bool(sampling.presence_penalty or sampling.frequency_penalty)
         return {
@@ -125,6 +125,7 @@ class LlamaCpp(Engine):
             "repeat_last_n": self.footprint.context if penalises else 0,
             "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],  # in our order
             "return_progress": True,  # which shows that a long prompt is being read
+            "cache_prompt": not has_logprobs,  # a hit rounds otherwise, and can move one by 0.2
         }
 
     def precision(self, plan: Plan) -> str:

@@ -59,10 +59,11 @@ def write_question(request: ChatRequest, engine: Engine, wording: Wording) -> Qu
         raise VlplatError("The messages hold no text and no image. Send some.", param="messages")
     shown = {"tools": described, "chat_template_kwargs": variables}
     sampling = with_defaults(request.sampling, wording.generation_config)
+    own_fields = engine.own_fields(sampling, request.top_logprobs is not None)
     return Question(
         turns,
         {name: value for name, value in shown.items() if value},
-        _answer_fields(request) | _sampling_fields(sampling) | engine.own_fields(sampling),
+        _answer_fields(request) | _sampling_fields(sampling) | own_fields,
         len(text.encode(errors="replace")),
         reasons and not (engine.parts_reasoning or request.schema is not None or request.tools.required),
     )

@@ -131,7 +131,7 @@ class Vllm(Engine):
     def requests_at_once(self, plan: Plan) -> int:
         return MAX_RUNNING
 
-    def own_fields(self, sampling: Sampling) -> Json:
+    def own_fields(self, sampling: Sampling, has_logprobs: bool) -> Json:
         return {"repetition_penalty": sampling.repetition_penalty or 1.0}
 
     def _python(self, devices: list[str]) -> Path:
