@@ -86,6 +86,8 @@ class EngineServer(Supervised):
                 response = self._http.post(route, json=body)
         except httpx.TransportError as error:
             raise self._failure(500, repr(error)) from error
+        if response.status_code == 404:  # first met at launch
+            raise launch_error(f"This {self.name} is too old: it has no {route}. Install a newer release.")
         if response.is_error:
             raise self._failure(response.status_code, _message(response.content))
         reply: Json = response.json()
