@@ -10,7 +10,8 @@ from tests.support.photos import photo, user
 from tests.support.server import eventually
 
 CONTENT = user(photo("chelsea", (200, 120)), "Describe.")["content"]
-LONG = {"max_tokens": 600, "ignore_eos": True, "logprobs": True, "stop": ["a stop that it only begins"]}
+# It must outlast the heartbeat that shows which replica has it.
+LONG = {"max_tokens": 2400, "ignore_eos": True, "logprobs": True, "stop": ["a stop that it only begins"]}
 WAYS = [
     {"temperature": 0},
     {"temperature": 1, "seed": 5, "repetition_penalty": 1.2, "frequency_penalty": 0.1},
@@ -38,7 +39,7 @@ def disturb(cluster, harm):
         assert [token["bytes"] for token in stream.logprobs] == [
             token["bytes"] for token in expected.logprobs
         ]
-        assert stream.usage["completion_tokens"] == 600
+        assert stream.usage["completion_tokens"] == 2400
         assert stream.usage["prompt_tokens"] == expected.usage["prompt_tokens"]
         assert f"{stream.id} lost its replica" in (cluster.site.home / "process.log").read_text()
     return victim, streams
