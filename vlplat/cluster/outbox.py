@@ -87,11 +87,13 @@ class Outbox:
         for request_id, event in events:
             if reader := self._reader_of.get(request_id):
                 reader.events.append((request_id, event))
-                if not isinstance(event, Delta):
+                if isinstance(event, Delta):
+                    reader.wake(now, at_once=request_id not in self._begun)
+                    if event.text or event.reasoning or event.calls:
+                        self._begun.add(request_id)
+                else:
+                    reader.wake(now, at_once=True)
                     self.close(request_id)
-                reader.wake(now, at_once=request_id not in self._begun)
-                if isinstance(event, Delta) and (event.text or event.reasoning or event.calls):
-                    self._begun.add(request_id)
 
     async def pull(self, reader_id: str, patience: float) -> Events:
         reader = self._reader(reader_id)

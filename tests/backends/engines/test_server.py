@@ -30,3 +30,10 @@ def test_engine_that_lacks_a_route_is_said_to_be_too_old(tmp_path):
         pytest.raises(VlplatError, match="too old: it has no /count"),
     ):
         server.post("/count", {})
+
+
+def test_failed_start_quotes_the_error_and_not_a_warning(tmp_path):
+    script = "print('WARNING this can cause OSError: too many files'); raise ValueError('a bad setting')"
+    with pytest.raises(VlplatError, match="ValueError: a bad setting") as raised:
+        EngineServer("vLLM", Command([sys.executable, "-c", script], {}, "KEY"), tmp_path)
+    assert "OSError" not in raised.value.message

@@ -125,7 +125,7 @@ class LlamaCpp(Engine):
             "repeat_last_n": self.footprint.context if penalises else 0,
             "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],  # in our order
             "return_progress": True,  # which shows that a long prompt is being read
-            "cache_prompt": not has_logprobs,  # a hit rounds otherwise, and can move one by 0.2
+            "cache_prompt": not has_logprobs,  # a hit rounds differently, which shifts them
         }
 
     def precision(self, plan: Plan) -> str:
