@@ -21,12 +21,37 @@ import psutil
 _MEMORY_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 _MEMORY_V2 = ("memory.max", "memory.current", "")
 
+# Windows and macOS deny access to a process that is ending.
+_ENDED = (psutil.NoSuchProcess, psutil.AccessDenied)
+_WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC00000FD: "a stack overflow", 0xC0000409: "an abort"}
+
 _keepers: list[subprocess.Popen[bytes]] = []
 
 
 def python_module(module: str, *arguments: str) -> list[str]:
-    """The command that runs one of our modules. `-P` keeps the working folder off its import path."""
-    return [sys.executable, "-P", "-m", module, *arguments]
+    """The command that runs one of our modules, in `python_environment`.
+
+    `-P` keeps the working folder off its import path.
+    """
+    return [_interpreter(), "-P", "-m", module, *arguments]
+
+
+def python_variables() -> dict[str, str]:
+    """What `python_module`'s command needs in its environment."""
+    in_venv = {"__PYVENV_LAUNCHER__": sys.executable} if _interpreter() != sys.executable else {}
+    return in_venv | {"PYTHONIOENCODING": "utf-8:backslashreplace"}  # Windows gives pipes its code page
+
+
+def python_environment() -> dict[str, str]:
+    return os.environ | python_variables()
+
+
+def _interpreter() -> str:
+    """On Windows a venv's python.exe only starts the real one, whose process id we would never learn.
+
+    multiprocessing goes round it in the same way.
+    """
+    return getattr(sys, "_base_executable", sys.executable) if sys.platform == "win32" else sys.executable
 
 
 def venv_python(folder: Path) -> Path:
@@ -39,7 +64,8 @@ def start_detached(
     """Start a process that outlives this terminal, with its output appended to `log`."""
     log.parent.mkdir(parents=True, exist_ok=True)
     if sys.platform == "win32":
-        flags = subprocess.DETACHED_PROCESS | subprocess.CREATE_NEW_PROCESS_GROUP
+        # A hidden console, which its children share. With none at all, each would open its own.
+        flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
     else:
         flags = 0
     with log.open("ab") as output:
@@ -71,6 +97,7 @@ def on_stop_signal(loop: asyncio.AbstractEventLoop, stop: Callable[[], None]) ->
 def end_group_with_input() -> None:
     """When our standard input ends, so does our whole process group, even if we are stopped or stuck."""
     if sys.platform == "win32":
+        end_descendants_with_us()
         follow_parent()
     else:
         quiet = subprocess.DEVNULL
@@ -79,18 +106,35 @@ def end_group_with_input() -> None:
         )
 
 
+def end_descendants_with_us() -> None:
+    """Windows has no process groups. It ends a job's processes when the job's last handle closes."""
+    if sys.platform == "win32":
+        from ctypes import wintypes
+
+        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+        kernel.CreateJobObjectW.restype = kernel.GetCurrentProcess.restype = wintypes.HANDLE
+        job, us = wintypes.HANDLE(kernel.CreateJobObjectW(None, None)), kernel.GetCurrentProcess()
+        # JOBOBJECT_EXTENDED_LIMIT_INFORMATION (class 9) on 64 bits, with LimitFlags = KILL_ON_JOB_CLOSE.
+        limits = (wintypes.DWORD * 36)(0, 0, 0, 0, 0x2000)
+        if not (
+            kernel.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+            and kernel.AssignProcessToJobObject(job, wintypes.HANDLE(us))
+        ):
+            raise ctypes.WinError(ctypes.get_last_error())
+
+
 def kill_group(pid: int) -> list[psutil.Process]:
     """A process that leads its own session, and all that it has started. Gives those that it knew of."""
     members: list[psutil.Process] = []
-    with suppress(psutil.NoSuchProcess):
+    with suppress(*_ENDED):
         members = psutil.Process(pid).children(recursive=True)
-    with suppress(ProcessLookupError, PermissionError, psutil.NoSuchProcess):
+    with suppress(ProcessLookupError, PermissionError, *_ENDED):
         if sys.platform == "win32":
             psutil.Process(pid).kill()
         else:
             os.killpg(pid, signal.SIGKILL)
     for member in members:  # one may have left the group
-        with suppress(psutil.NoSuchProcess):
+        with suppress(*_ENDED):
             member.kill()
     return members
 
@@ -113,9 +157,9 @@ def ask_for_stacks(pid: int) -> bool:
 def work_done(pid: int) -> float:
     """The processor seconds of a process and its descendants; infinite while one waits for a disk."""
     seconds = 0.0
-    with suppress(psutil.NoSuchProcess):
+    with suppress(*_ENDED):
         for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
+            with suppress(*_ENDED):
                 seconds += (
                     math.inf if process.status() == psutil.STATUS_DISK_SLEEP else sum(process.cpu_times()[:4])
                 )
@@ -171,9 +215,9 @@ def release_freed_memory() -> None:
 
 
 def kill_descendants(pid: int) -> None:
-    with suppress(psutil.NoSuchProcess):
+    with suppress(*_ENDED):
         for child in psutil.Process(pid).children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
+            with suppress(*_ENDED):
                 child.kill()
 
 
@@ -181,7 +225,7 @@ def wait_for_ends(processes: Iterable[psutil.Process], seconds: float) -> bool:
     """Returns whether all ended in time. They need not be our children."""
     deadline = time.monotonic() + seconds
     for process in processes:
-        with suppress(psutil.NoSuchProcess):
+        with suppress(*_ENDED):
             while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 if time.monotonic() > deadline:
                     return False
@@ -198,6 +242,8 @@ def vlplat_process(pid: int) -> list[psutil.Process]:
 
 
 def describe_exit(code: int) -> str:
+    if code >= 0xC0000000:  # Windows gives a crash's NTSTATUS
+        return f"crashed with {_WINDOWS_CRASHES.get(code, 'an exception')} (0x{code:X})"
     if code >= 0:
         return f"exited with code {code}"
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
@@ -260,9 +306,9 @@ def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
 def resident_bytes(pid: int) -> int:
     """What a process and its descendants hold of the host's memory, and the system could not take back."""
     total = 0
-    with suppress(psutil.NoSuchProcess):
+    with suppress(*_ENDED):
         for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
+            with suppress(*_ENDED):
                 memory = process.memory_info()
                 total += memory.rss - getattr(memory, "shared", 0)
     return total

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from vlplat.models.download import needs_download, obtain, obtain_config
 
 from tests.support.server import Site
 from tests.support.web import modelscope
-from vlplat.models.download import needs_download, obtain, obtain_config
 from vlplat.protocol.errors import VlplatError
 
 

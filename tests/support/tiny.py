@@ -196,7 +196,9 @@ def _smolvlm(kind):
     shared = {"tokenizer": tokenizer, "image_seq_len": 16, "chat_template": _template("<image>")}
     if kind == "idefics3":
         return config, tf.Idefics3Processor(image_processor=tf.Idefics3ImageProcessor(**sizes), **shared)
-    video = tf.SmolVLMVideoProcessor()
+    video = tf.SmolVLMVideoProcessor(
+        size=sizes["max_image_size"], max_image_size=sizes["max_image_size"], num_frames=64, fps=1
+    )
     images = tf.SmolVLMImageProcessor(**sizes)
     return config, tf.SmolVLMProcessor(image_processor=images, video_processor=video, **shared)
 

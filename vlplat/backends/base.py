@@ -68,6 +68,10 @@ class Backend(ABC):
     def sizes(cls, subject: Subject) -> Sizes:
         """The model's, as this backend would hold it, with `batches` and `splits`."""
 
+    @classmethod  # noqa: B027 (a backend may not know before it loads)
+    def check_weights(cls, subject: Subject) -> None:
+        """Refuse, from their names and shapes alone, the weights that loading would refuse."""
+
     def check(self, request: ChatRequest) -> None:  # noqa: B027 (most take everything)
         """Refuse what this backend cannot do, beyond the features that it does not declare."""
 

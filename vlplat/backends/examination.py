@@ -9,6 +9,7 @@ import torch
 from vlplat.backends.base import Subject
 from vlplat.backends.choice import choose_backend
 from vlplat.models.checkpoint import Checkpoint
+from vlplat.models.prompter import Prompter
 from vlplat.models.registry import load_registry
 from vlplat.models.weights.files import WeightFiles
 from vlplat.models.weights.quantization import detect_scheme
@@ -35,6 +36,7 @@ class Examination:
         return Footprint(
             family=family.name,
             backend=self.backend_name,
+            runs_bundled_code=self.backend.runs_bundled_code,
             supports=sorted(self.backend.supports),
             notices=[*load_registry().broken, *self._notices],
             device_types=[kind for kind, has in built.items() if has],
@@ -43,6 +45,11 @@ class Examination:
             quantised_refs=self._quantised_refs(len(sizes["layers"]), sizes["hidden"]),
             **sizes,
         )
+
+    def prompter(self) -> Prompter:
+        family, checkpoint = self.subject.family, self.subject.checkpoint
+        code = family.bundled_code(checkpoint) if self.backend.runs_bundled_code else None
+        return family.prompter(checkpoint, code.template if code else self.subject.options.chat_template)
 
     def _quantised_refs(self, layers: int, hidden: int) -> list[str]:
         checkpoint = self.subject.checkpoint

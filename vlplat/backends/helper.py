@@ -14,7 +14,10 @@ from vlplat.protocol.models import LaunchOptions
 
 
 def measure(request: dict[str, Any]) -> object:
-    return examine(Path(request["folder"]), LaunchOptions(**request["options"])).footprint.model_dump()
+    examined = examine(Path(request["folder"]), LaunchOptions(**request["options"]))
+    if request["is_whole"]:
+        examined.rehearse()
+    return examined.footprint.model_dump()
 
 
 def probe(request: dict[str, Any]) -> object:

@@ -10,6 +10,7 @@ from typing import Any
 
 from PIL import Image
 
+from vlplat.models.checkpoint import Checkpoint, refuse_adapter
 from vlplat.models.gguf import is_gguf
 from vlplat.placement.footprint import Footprint
 from vlplat.protocol.chat import ChatRequest, Events, Message
@@ -66,6 +67,9 @@ class Examined(ABC):
     @abstractmethod
     def __init__(self, folder: Path, options: LaunchOptions) -> None: ...
 
+    def rehearse(self) -> None:  # noqa: B027 (a backend may have nothing to try)
+        """Raise what `load` would, as far as that shows without the weights' data."""
+
     @abstractmethod
     def load(self, name: str, plan: Plan, emit: Callable[[Events], None]) -> LoadedModel: ...
 
@@ -77,10 +81,18 @@ def examine(folder: Path, options: LaunchOptions) -> Examined:
     """
     if is_gguf(folder) and options.backend not in ("auto", LLAMACPP):
         raise launch_error(f"Only the {LLAMACPP} backend reads GGUF files. Leave out --backend.")
-    for point in entry_points(group="vlplat.backends", name=LLAMACPP if is_gguf(folder) else options.backend):
+    checkpoint = Checkpoint(folder)
+    refuse_adapter(folder, checkpoint.names())
+    examined = _examiner(LLAMACPP if is_gguf(folder) else options.backend)(folder, options)
+    examined.footprint.notices += checkpoint.adapter_notices()
+    return examined
+
+
+def _examiner(name: str) -> Callable[[Path, LaunchOptions], Examined]:
+    for point in entry_points(group="vlplat.backends", name=name):
         if issubclass(backend := point.load(), Examined):
-            own: Examined = backend(folder, options)
+            own: type[Examined] = backend
             return own
     from vlplat.backends.runtime import ExaminedCheckpoint
 
-    return ExaminedCheckpoint(folder, options)
+    return ExaminedCheckpoint

@@ -26,6 +26,11 @@ class ExaminedCheckpoint(Examined):
             self._examination.backend.runs_bundled_code,
         )
 
+    def rehearse(self) -> None:
+        self._examination.prompter()
+        if self._examination.subject.files.shapes:  # a pickle's preview has none
+            self._examination.backend.check_weights(self._examination.subject)
+
     def load(self, name: str, plan: Plan, emit: Callable[[Events], None]) -> "Runtime":
         return Runtime(name, self._examination, plan, emit)
 
@@ -35,9 +40,7 @@ class Runtime(LoadedModel):
         subject, sites = examined.subject, Sites.of(plan)
         self._emit = emit
         self._warm_up_events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        code = subject.family.bundled_code(subject.checkpoint) if examined.backend.runs_bundled_code else None
-        template = code.template if code else subject.options.chat_template
-        self._prompter = subject.family.prompter(subject.checkpoint, template)
+        self._prompter = examined.prompter()
         check_copies([site.device for site in sites.distinct])
         self.backend = examined.backend(
             Setup(

@@ -89,9 +89,7 @@ class ShotPlanner:
             frames = [(index / fps, (still, 0)) for index, still in enumerate(part.stills)]
         else:
             duration = (survey := surveys[part.param]).duration
-            frames = [
-                (at, (part, at)) for at in budget.frame_times(part, survey, affordable * together, together)
-            ]
+            frames = [(at, (part, at)) for at in self.form.frame_times(part, survey, affordable * together)]
         groups = [frames[start : start + together] for start in range(0, len(frames), together)]
         shots = [
             Shot(

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AutoHfQuantizer
 
 from vlplat.backends import hardware
 from vlplat.backends.base import Job, Subject
 from vlplat.backends.dispatch import audit_model, module_map, run_in_place
 from vlplat.backends.serial import SerialBackend
-from vlplat.models.pretrained import blocks_of, hollow_model, load_config, load_model, to_site
+from vlplat.models.pretrained import blocks_of, check_loadable, hollow_model, load_config, load_model, to_site
 from vlplat.models.processor_prompter import ProcessorPrompter
 from vlplat.models.sizes import Sizes, transformers_sizes
 from vlplat.protocol.errors import launch_error
@@ -21,36 +21,44 @@ class TransformersBackend(SerialBackend):
     def refusal(cls, subject: Subject) -> str | None:
         if not subject.family.has_processor:
             return "it is not in transformers format"
-        config = load_config(subject.checkpoint)
-        stated = any(
-            getattr(part, "quantization_config", None) for part in (config, config.get_text_config())
-        )
+        if not subject.scheme:
+            load_config(subject.checkpoint)  # it refuses an architecture that transformers lacks
+            return None
         # Faced with a scheme that it does not know, transformers reads the weights as ordinary ones.
-        known = {*AUTO_QUANTIZATION_CONFIG_MAPPING, "bitsandbytes"}
-        if subject.scheme and not (stated and subject.scheme.method in known):
+        stated = _quantization(_config(subject))
+        if not stated or subject.scheme.method not in {*AUTO_QUANTIZATION_CONFIG_MAPPING, "bitsandbytes"}:
             return f"it does not read these {subject.scheme} weights"
+        try:
+            AutoHfQuantizer.from_config(stated, pre_quantized=True).validate_environment(device_map=None)
+        except (ImportError, RuntimeError, ValueError) as error:
+            return f"it cannot load these {subject.scheme} weights here ({str(error).strip().rstrip('.')})"
         return None
 
     @classmethod
     def sizes(cls, subject: Subject) -> Sizes:
-        sizes = transformers_sizes(subject.checkpoint, subject.scheme)
+        sizes = transformers_sizes(subject.checkpoint, None if _is_widened(subject) else subject.scheme)
         return sizes | {
             "batches": False,
             "splits": len(sizes["layers"]) > 1,
             "spills": subject.scheme is None,
         }
 
+    @classmethod
+    def check_weights(cls, subject: Subject) -> None:
+        if not subject.scheme:  # a quantiser needs the data
+            check_loadable(subject.files.shapes, _config(subject))
+
     def _load(self) -> None:
         setup = self._setup
         assert isinstance(setup.prompter, ProcessorPrompter)  # `refusal` saw to that
         self._prompter = setup.prompter
         device_map = module_map(hollow_model(load_config(setup.checkpoint)), setup.sites)
-        config = load_config(setup.checkpoint)
+        dtype = setup.sites.embeddings.dtype
+        if _is_widened(setup):
+            self.notices.append(f"Its FP8 weights are widened to {setup.plan.dtype} as they load.")
         try:
-            self._model = load_model(
-                setup.checkpoint.folder, config, device_map, setup.sites.embeddings.dtype
-            )
-        except (ImportError, RuntimeError, ValueError, LookupError, TypeError) as error:
+            self._model = load_model(setup.checkpoint.folder, _config(setup), device_map, dtype)
+        except (ImportError, RuntimeError, ValueError, LookupError) as error:
             if setup.scheme is None or hardware.is_out_of_memory(error):
                 raise
             raise launch_error(
@@ -84,3 +92,20 @@ class TransformersBackend(SerialBackend):
         )
         if not job.answer.finished:
             raise RuntimeError("generate returned before the answer was complete")
+
+
+def _is_widened(subject: Subject) -> bool:
+    """transformers multiplies in FP8 only with kernels that it fetches from the hub, at the first request."""
+    return bool(subject.scheme and subject.scheme.method == "fp8")
+
+
+def _quantization(config: Any) -> dict[str, Any] | None:
+    stated = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    return next(filter(None, stated), None)
+
+
+def _config(subject: Subject) -> Any:
+    config = load_config(subject.checkpoint)
+    if _is_widened(subject) and (stated := _quantization(config)):
+        stated["dequantize"] = True
+    return config

@@ -22,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_REF_HELP = "An alias or an entry of `vlplat models`, a hub id, a folder, or a .gguf file."
+_REF_HELP = "An alias or an entry of `vlplat models`, a hub id (with :Q8_0 or :FILE for GGUF), a folder, or a .gguf file."
 
 
 def _as_path(ref: str) -> str:
@@ -34,6 +34,7 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="The model's name, as 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 # The options that `launch` and `plan` share.
 Ref = Annotated[str, typer.Option("--model", "-m", metavar="REF", help=_REF_HELP, callback=_as_path)]
+Revision = Annotated[str | None, typer.Option(help="A branch, a tag or a commit of the model's repository.")]
 ServedName = Annotated[str | None, typer.Option(help="The name to serve it under.")]
 Replicas = Annotated[int | None, typer.Option(min=1, help="Copies to run, spread over the workers.")]
 MaxQueue = Annotated[int | None, typer.Option(help="Requests that a replica takes, running and waiting.")]
@@ -79,6 +80,7 @@ def launch(
     model: Ref,
     name: ServedName = None,
     replicas: Replicas = None,
+    revision: Revision = None,
     backend: Backend = "auto",
     dtype: Dtype = "auto",
     quantize: Quantize = None,
@@ -114,6 +116,7 @@ def plan(
     ] = None,
     name: ServedName = None,
     replicas: Replicas = None,
+    revision: Revision = None,
     backend: Backend = "auto",
     dtype: Dtype = "auto",
     quantize: Quantize = None,
@@ -203,13 +206,14 @@ def models(as_json: Json = False) -> None:
 def pull(
     ref: Annotated[str | None, typer.Argument(metavar="REF", help=_REF_HELP)] = None,
     model: Annotated[str | None, typer.Option("--model", "-m", metavar="REF", help="The same.")] = None,
+    revision: Revision = None,
 ) -> None:
     """Download a model to this machine without launching it."""
     from vlplat.cli.catalogue import pull
 
     if bool(ref) == bool(model):
         raise VlplatError("Name one model: vlplat pull REF. `vlplat models` lists the catalogue.")
-    pull(ref or model or "")
+    pull(ref or model or "", revision)
 
 
 @app.command()

@@ -2,12 +2,13 @@
 
 import asyncio
 
-from vlplat.cli.terminal import print_json, print_table, progress_display, say
+from vlplat.cli.terminal import naming_flags, print_json, print_table, progress_display, say
 from vlplat.client.launching import model_ref
-from vlplat.models.download import obtain
-from vlplat.models.hub import cached_folder
+from vlplat.models.hub.obtain import find_local, obtain
+from vlplat.models.hub.repository import HubRef
 from vlplat.models.registry import load_registry
-from vlplat.protocol.models import Progress
+from vlplat.protocol.models import LaunchOptions, Progress
+from vlplat.protocol.validation import validate
 
 
 def show_catalogue(as_json: bool) -> None:
@@ -15,7 +16,7 @@ def show_catalogue(as_json: bool) -> None:
     for problem in registry.broken:
         say(problem)
     entries = [
-        (family.name, entry, bool(cached_folder(entry.hub_id))) for family, entry in registry.catalogue
+        (family.name, entry, bool(find_local(HubRef(entry.hub_id)))) for family, entry in registry.catalogue
     ]
     if as_json:
         print_json(
@@ -26,12 +27,14 @@ def show_catalogue(as_json: bool) -> None:
         print_table(("REF", "ALIAS", "HUB ID", "DOWNLOADED"), rows)
 
 
-def pull(ref: str) -> None:
+def pull(ref: str, revision: str | None) -> None:
+    with naming_flags():
+        validate({"revision": revision}, LaunchOptions)
     source = load_registry().resolve(model_ref(ref))
     with progress_display(source.default_name) as show:
 
         def on_progress(done: int, total: int) -> None:
             show(Progress(stage="downloading", downloaded_bytes=done, total_bytes=total))
 
-        checkpoint = asyncio.run(obtain(source.location, on_progress))
-    print(checkpoint.folder)
+        snapshot = asyncio.run(obtain(HubRef(source.location, revision), on_progress))
+    print(snapshot.path)

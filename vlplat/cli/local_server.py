@@ -51,7 +51,7 @@ def start(client: Client) -> None:
         name: str(Path(os.environ[name]).expanduser().absolute()) for name in _PATHS if os.environ.get(name)
     }
     try:
-        process = system.start_detached(command, settings.home(), os.environ | paths, log)
+        process = system.start_detached(command, settings.home(), system.python_environment() | paths, log)
     except OSError as error:
         raise VlplatError(f"Cannot start a server: {error}. Set VLPLAT_HOME to a writable folder.") from error
     say(f"Starting a server at {client.endpoint}. It runs until `vlplat shutdown`, and logs to {log}.")

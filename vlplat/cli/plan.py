@@ -39,7 +39,8 @@ def plan(ref: str, options: dict[str, Any], assume: str | None, as_json: bool) -
             source = load_registry().resolve(body["model_name"]).location
             checked = validate({name: body[name] for name in options if name != "replicas"}, LaunchOptions)
             assumed = [] if assume is None else parse_assumed(assume)
-            made = asyncio.run(Planner(Ledger()).plan(source, checked, assumed))
+            # As the server that a launch would start.
+            made = asyncio.run(Planner(Ledger(), allow_remote_code=False).plan(source, checked, assumed))
     if as_json:
         print_json(made.model_dump())
     else:

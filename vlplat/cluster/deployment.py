@@ -1,6 +1,7 @@
 """One launched model as the supervisor knows it: what should run, and what does."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from vlplat.protocol.cluster import Route
 from vlplat.protocol.models import Launch, Loaded, ModelInfo, Progress, ReplicaInfo, Status
@@ -29,6 +30,7 @@ class Deployment:
     wanted: int
     proven: int = 0  # the most of those that have been ready together
     idle: bool = False
+    commit: str | None = None  # of the hub's repository, as the first replica found it
 
     replicas: dict[str, Replica] = field(default_factory=dict)
     loaded: Loaded | None = None
@@ -48,6 +50,12 @@ class Deployment:
         return [
             replica for replica in self.replicas.values() if replica.counts and replica.info.status == "READY"
         ]
+
+    @property
+    def has_known_weights(self) -> bool:
+        """Until then, two workers could each take another commit."""
+        is_past_download = any(replica.info.status != "CREATING" for replica in self.replicas.values())
+        return bool(self.commit) or is_past_download or Path(self.launch.source).is_absolute()
 
     @property
     def status(self) -> Status:
@@ -77,6 +85,7 @@ class Deployment:
             created=self.created,
             status=self.status,
             source=self.launch.source,
+            commit=self.commit,
             replicas=self.wanted,
             ready_replicas=ready,
             error=self.failure or (self.problem if ready < self.wanted else None),

@@ -21,7 +21,7 @@ class Machine:
 
     def __post_init__(self) -> None:
         self.ledger = Ledger()
-        self.planner = Planner(self.ledger)
+        self.planner = Planner(self.ledger, self.allow_remote_code)
         self.cores = Cores(system.usable_cores())
 
     @property

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
+from vlplat import system
 from vlplat.cluster.actors import Pool
 from vlplat.cluster.identity import sole_supervisor, worker_name
 from vlplat.cluster.joining import SUPERVISOR, WORKER, SupervisorLink
@@ -32,6 +33,7 @@ async def running_worker(
     pool: Pool, host: str, advertised: str, supervisor: SupervisorLink, allow_remote_code: bool
 ) -> AsyncIterator[asyncio.Task[None]]:
     """Every replica has drained and ended when the block is left."""
+    system.end_descendants_with_us()
     with worker_name() as name:
         scratch = settings.home() / "scratch" / name
         shutil.rmtree(scratch, ignore_errors=True)  # what a killed worker left

@@ -2,47 +2,93 @@
 
 import asyncio
 import json
-import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from vlplat import system
 from vlplat.cluster.devices import host_device
 from vlplat.cluster.ledger import Ledger
-from vlplat.models.download import obtain_config
+from vlplat.models.checkpoint import Checkpoint
+from vlplat.models.hub.obtain import check_whole, find_local, obtain_preview
+from vlplat.models.hub.repository import HubRef, Snapshot
 from vlplat.placement.footprint import Footprint
 from vlplat.placement.planner import make_plan
-from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.models import LaunchOptions
+from vlplat.protocol.errors import VlplatError, launch_error, remote_code_forbidden
+from vlplat.protocol.models import REMOTE_CODE, LaunchOptions
 from vlplat.protocol.placement import HOST, Device, Plan
 
+# Every file is on disk by then. On a GPU, transformers would otherwise fetch kernels from the hub.
+OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
 _HELPER_SECONDS = 300.0
-# The rest change no size, and the planner refuses them where the backend has no use for them.
-_MEASURED_OPTIONS = {"backend", "trust_remote_code", "chat_template", "engine_args"}
+_PREVIEW_SECONDS = 60.0  # the dashboard plans again at each change of an option
+# The rest change nothing that a backend examines, and the planner refuses them where it has no use for them.
+_MEASURED_OPTIONS = {"backend", "quantize", "trust_remote_code", "chat_template"}
+_MEASURED_OPTIONS |= {"engine_args", "engine_python", "pins"}
+_NO_WEIGHTS = "The folder has no weights, so this plan rests on its config alone. A launch needs them."
 
 
 class Planner:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, allow_remote_code: bool) -> None:
+        self._ledger, self._allow_remote_code = ledger, allow_remote_code
         self._footprints: LRUCache[str, Footprint] = LRUCache(64)
+        self._previews: TTLCache[HubRef, Snapshot] = TTLCache(64, _PREVIEW_SECONDS)
         self._measuring = asyncio.Lock()  # a helper takes most of a gigabyte
 
-    async def plan(self, source: str, options: LaunchOptions, assumed: Sequence[Device] = ()) -> Plan:
-        model = await self._measure(await obtain_config(source), options)
-        if not assumed:
-            return await self._ledger.plan(model, options)
-        devices = list(assumed)
-        if HOST not in (device.name for device in devices):
-            host = host_device()
-            shared = sum(device.total_bytes for device in devices if device.name == "mps")
-            devices.append(host.model_copy(update={"free_bytes": host.total_bytes + shared}))
-        return await asyncio.to_thread(make_plan, model, devices, options)
+    def check_allowed(self, options: LaunchOptions) -> None:
+        if options.backend == REMOTE_CODE and not self._allow_remote_code:
+            raise remote_code_forbidden()
+        if options.chooses_code and not self._allow_remote_code:
+            raise remote_code_forbidden("what a launch chooses with --engine-python, --engine-arg or --pin")
+        if (python := options.engine_python) and not (Path(python).is_absolute() and shutil.which(python)):
+            raise launch_error(
+                f"--engine-python {python} is no program on this worker. Give the whole path of a Python "
+                "that has vLLM."
+            )
 
-    async def _measure(self, folder: Path, options: LaunchOptions) -> Footprint:
-        request = {"folder": str(folder), "options": options.model_dump(include=_MEASURED_OPTIONS)}
+    async def plan(self, source: str, options: LaunchOptions, assumed: Sequence[Device] = ()) -> Plan:
+        """`assumed` is another machine, whose disk and whose server's settings are not known."""
+        if not assumed:
+            self.check_allowed(options)
+        ref = HubRef(source, options.revision)
+        snapshot = await asyncio.to_thread(find_local, ref, options.trust_remote_code) or self._previews.get(
+            ref
+        )
+        if snapshot is None:
+            snapshot = await obtain_preview(ref)
+            if not snapshot.disk_refusal:  # or freeing the disk would seem to change nothing
+                self._previews[ref] = snapshot
+        return await self.plan_snapshot(source, snapshot, options, assumed)
+
+    async def plan_snapshot(
+        self, source: str, snapshot: Snapshot, options: LaunchOptions, assumed: Sequence[Device] = ()
+    ) -> Plan:
+        path = snapshot.path
+        try:
+            is_config_alone = (path / "config.json").is_file() and Checkpoint(path).has_no_weights()
+            if not is_config_alone:
+                await asyncio.to_thread(check_whole, path)
+            model = await self._measure(path, options, not is_config_alone)
+        except VlplatError as error:  # a preview's path would mean nothing to the user
+            message = error.message.replace(str(path), source)
+            raise VlplatError(message, error.status, error.code, error.param) from error
+        if assumed:
+            plan = await asyncio.to_thread(make_plan, model, _with_host(assumed), options)
+        elif model.runs_bundled_code and not self._allow_remote_code:
+            raise remote_code_forbidden()
+        else:
+            plan = await self._ledger.plan(model, options)
+        if plan.fits and snapshot.disk_refusal and not assumed:
+            plan.fits, plan.refusal = False, snapshot.disk_refusal
+        plan.notices += [_NO_WEIGHTS] * is_config_alone
+        return plan
+
+    async def _measure(self, folder: Path, options: LaunchOptions, is_whole: bool) -> Footprint:
+        measured = options.model_dump(include=_MEASURED_OPTIONS)
+        request = {"folder": str(folder), "options": measured, "is_whole": is_whole}
         listed = (folder if folder.is_dir() else folder.parent).iterdir()
         files = sorted((path.name, path.stat().st_mtime_ns) for path in listed if path.is_file())
         key = repr((request, files))
@@ -52,11 +98,18 @@ class Planner:
             return self._footprints[key]
 
 
+def _with_host(assumed: Sequence[Device]) -> list[Device]:
+    if HOST in (device.name for device in assumed):
+        return list(assumed)
+    host, shared = host_device(), sum(device.total_bytes for device in assumed if device.name == "mps")
+    return [*assumed, host.model_copy(update={"free_bytes": host.total_bytes + shared})]
+
+
 async def ask_helper(task: str, request: object, variables: dict[str, str] | None = None) -> Any:
     """See `vlplat.backends.helper`."""
     pipe = asyncio.subprocess.PIPE
     command = system.python_module("vlplat.backends.helper", task)
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | (variables or {})
+    environment = system.python_environment() | OFFLINE | (variables or {})
     process = await asyncio.create_subprocess_exec(
         *command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe
     )

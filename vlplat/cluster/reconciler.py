@@ -26,6 +26,7 @@ class Start:
     worker: str
     replica_id: str
     launch: Launch = field(hash=False)  # its options can hold a dict
+    commit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,9 @@ class Reconciler:
         self.workers[worker].replicas[info.replica_id] = model
         if info.answered and not replica.info.answered:
             model.crashes = 0
+        if info.commit and not model.commit and not model.terminating:
+            model.commit = info.commit
+            self._store.save(model)
         replica.info, replica.reported = info, True
         if info.status == "READY" and replica.ready_at is None:
             replica.ready_at, model.loaded, model.rounds = self._clock(), info.loaded, 0
@@ -257,6 +261,7 @@ class Reconciler:
             counted.remove(surplus)
             on_worker[surplus.worker] -= 1
             surplus.stopping, surplus.asked_at = True, None
+        goal = goal if model.has_known_weights else min(goal, 1)
         if len(counted) < goal and settled and self._clock() >= model.not_before:
             self._add_replicas(model, goal - len(counted), on_worker)
 
@@ -312,7 +317,7 @@ class Reconciler:
                     yield Stop(replica.worker, replica_id)
                 elif not replica.reported:
                     replica.asked_at = now
-                    yield Start(replica.worker, replica_id, model.launch)
+                    yield Start(replica.worker, replica_id, model.launch, model.commit)
 
     def _note(self, model: Deployment, kind: Any, text: str, **fields: Any) -> None:
         self._store.record(model.launch.name, _event(kind, text, **fields))

@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-import os
 import shutil
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from vlplat import logs, system
@@ -14,22 +14,23 @@ from vlplat.cluster import replica as replica_module
 from vlplat.cluster.actors import Peer, PeerGoneError
 from vlplat.cluster.devices import cuda_variables
 from vlplat.cluster.machine import Machine
+from vlplat.cluster.planning import OFFLINE
 from vlplat.cluster.waiting import AwakeClock
 from vlplat.cluster.watchdog import Watchdog
 from vlplat.cluster.watched_process import WatchedProcess
-from vlplat.models.download import needs_download, obtain
+from vlplat.models.hub.obtain import find_local, obtain, obtain_preview
+from vlplat.models.hub.repository import HubRef
 from vlplat.protocol import settings
 from vlplat.protocol.cluster import Vitals
-from vlplat.protocol.errors import VlplatError, as_error, launch_error, remote_code_forbidden
-from vlplat.protocol.models import REMOTE_CODE, Exit, ExitCause, Launch, Progress, ReplicaInfo, Stage, Status
+from vlplat.protocol.errors import VlplatError, as_error, launch_error
+from vlplat.protocol.models import Exit, ExitCause, Launch, Progress, ReplicaInfo, Stage, Status
 from vlplat.protocol.placement import HOST
 from vlplat.protocol.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
-_ENVIRONMENT = {
+_ENVIRONMENT = OFFLINE | {
     "PYTHONUNBUFFERED": "1",
-    "HF_HUB_OFFLINE": "1",  # every file is on disk by now
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
@@ -48,11 +49,17 @@ class ReplicaProcess:
     """Its `info` has an `exit` only once the process has gone, and its memory is free."""
 
     def __init__(
-        self, machine: Machine, replica_id: str, launch: Launch, on_change: Callable[[], None]
+        self,
+        machine: Machine,
+        replica_id: str,
+        launch: Launch,
+        commit: str | None,
+        on_change: Callable[[], None],
     ) -> None:
         self.info = ReplicaInfo(replica_id=replica_id, model_uid=launch.name, launch_id=launch.id)
         self.vitals: Vitals = {}
         self._machine, self._launch, self._on_change = machine, launch, on_change
+        self._ref = HubRef(launch.source, launch.options.revision, commit)
         self._scratch = machine.scratch / replica_id  # it is ended by force, so its files are ours to remove
         self._spawning: asyncio.Task[WatchedProcess] | None = None
         self._peer: Peer | None = None
@@ -102,7 +109,8 @@ class ReplicaProcess:
         self._enter("loading")
         self._scratch.mkdir(parents=True)
         devices = (await self._machine.ledger.survey()).devices
-        environment = os.environ | _ENVIRONMENT | {"TMPDIR": str(self._scratch)} | cuda_variables(devices)
+        own = {"TMPDIR": str(self._scratch)} | cuda_variables(devices)
+        environment = system.python_environment() | _ENVIRONMENT | own
         command = system.python_module(replica_module.__name__, self._machine.host, self.info.replica_id)
         # Shielded, because a cancelled start can leave a process that nobody knows of.
         self._spawning = asyncio.create_task(
@@ -123,19 +131,21 @@ class ReplicaProcess:
                 task.cancel()
 
     async def _obtain(self) -> Path:
-        """What can be refused from the config alone is refused before a long download."""
-        source, options = self._launch.source, self._launch.options
-        if options.backend == REMOTE_CODE and not self._machine.allow_remote_code:
-            raise remote_code_forbidden()
-        if options.chooses_code and not self._machine.allow_remote_code:
-            raise remote_code_forbidden("what a launch chooses with --engine-python, --engine-arg or --pin")
-        if await needs_download(source):
+        """What a preview can refuse is refused before a long download."""
+        ref, options, planner = self._ref, self._launch.options, self._machine.planner
+        planner.check_allowed(options)
+        if not await asyncio.to_thread(find_local, ref, options.trust_remote_code):
+            preview = await obtain_preview(ref)
+            ref = replace(ref, commit=preview.commit)
+            self._update(commit=preview.commit)
             # What another model has loaded so far counts twice, so then only the later plan can tell.
             was_loading = self._machine.ledger.is_loading
-            refusal = (await self._machine.planner.plan(source, options)).refusal
+            refusal = (await planner.plan_snapshot(ref.source, preview, options)).refusal
             if refusal and not was_loading and not self._machine.ledger.is_loading:
                 raise launch_error(refusal)
-        return (await obtain(source, self._on_download, options.trust_remote_code)).folder
+        snapshot = await obtain(ref, self._on_download, options.trust_remote_code)
+        self._update(commit=snapshot.commit)
+        return snapshot.path
 
     async def _load(self, folder: Path, process: WatchedProcess) -> None:
         await self._listening.wait()

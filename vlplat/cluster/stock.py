@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 
-from vlplat.models.hub import cached_folder
+from vlplat.models.hub.obtain import find_local
+from vlplat.models.hub.repository import HubRef
 from vlplat.models.registry import load_registry
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.overview import Catalogue, CatalogueModel
@@ -22,7 +23,7 @@ def take_stock() -> Stock:
     downloaded, problems = set(), list(load_registry().broken)
     for _, entry in load_registry().catalogue:
         try:
-            if cached_folder(entry.hub_id):
+            if find_local(HubRef(entry.hub_id)):
                 downloaded.add(entry.hub_id)
         except VlplatError as error:  # one damaged download must not hide the rest
             problems.append(f"{entry.ref}: {error}")

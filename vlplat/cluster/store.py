@@ -39,6 +39,7 @@ MIGRATIONS = [
         ends_with TEXT NOT NULL
     );
     """,
+    "ALTER TABLE models ADD COLUMN hub_commit TEXT;",
 ]
 
 
@@ -54,7 +55,9 @@ class Store:
             raise self._unreadable(error) from error
 
     def models(self) -> list[Deployment]:
-        query = "SELECT name, launch_id, source, options, created, wanted, proven, idle FROM models"
+        query = (
+            "SELECT name, launch_id, source, options, created, wanted, proven, idle, hub_commit FROM models"
+        )
         try:
             return [
                 Deployment(
@@ -63,8 +66,9 @@ class Store:
                     wanted,
                     proven,
                     bool(idle),
+                    commit,
                 )
-                for name, id_, source, options, at, wanted, proven, idle in self._db.execute(query)
+                for name, id_, source, options, at, wanted, proven, idle, commit in self._db.execute(query)
             ]
         except (sqlite3.DatabaseError, ValidationError) as error:
             raise self._unreadable(error) from error
@@ -81,9 +85,10 @@ class Store:
             model.wanted,
             model.proven,
             model.idle,
+            model.commit,
         )
         with self._db:
-            self._db.execute("REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+            self._db.execute("REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 
     def delete(self, name: str) -> None:
         with self._db:

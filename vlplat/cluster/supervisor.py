@@ -223,7 +223,9 @@ class Supervisor:
     async def _act(self, action: Start | Stop) -> None:
         try:
             if isinstance(action, Start):
-                await self._ask(action.worker, "start_replica", action.replica_id, action.launch)
+                await self._ask(
+                    action.worker, "start_replica", action.replica_id, action.launch, action.commit
+                )
             else:
                 await self._ask(action.worker, "stop_replica", action.replica_id)
         except VlplatError as error:

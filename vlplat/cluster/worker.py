@@ -56,9 +56,11 @@ class Worker:
         self._known = None
         await self._report()
 
-    async def start_replica(self, replica_id: str, launch: Launch) -> None:
+    async def start_replica(self, replica_id: str, launch: Launch, commit: str | None = None) -> None:
         if replica_id not in self._replicas and not self._leaving:
-            self._replicas[replica_id] = ReplicaProcess(self._machine, replica_id, launch, self._changed.set)
+            self._replicas[replica_id] = ReplicaProcess(
+                self._machine, replica_id, launch, commit, self._changed.set
+            )
             self._changed.set()
 
     async def stop_replica(self, replica_id: str) -> None:

@@ -4,6 +4,7 @@ import importlib
 import os
 import pickle
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from vlplat import system
 from vlplat.media import formats
 from vlplat.media.source import Picture, Source, Survey, UndecodableError
 from vlplat.protocol import limits
+from vlplat.protocol.errors import PROGRAM_FAULTS, VlplatError, as_error
 
 
 @contextmanager
@@ -19,9 +21,9 @@ def _as_undecodable() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):  # of odd metadata, which they would quote in the log
             yield
-    except UndecodableError:
+    except (UndecodableError, MemoryError, *PROGRAM_FAULTS):
         raise
-    except Exception as error:  # codecs raise nearly every type for a damaged file
+    except Exception as error:  # codecs raise nearly every other type for a damaged file
         raise UndecodableError(
             f"is damaged or cut short ({str(error)[:200]}). Send the whole file."
         ) from error
@@ -54,7 +56,7 @@ def _serve() -> None:
     source: Source | None = None
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         data, as_video, at, enough = pickle.load(sys.stdin.buffer)
-        result: Survey | Picture | UndecodableError
+        result: Survey | Picture | UndecodableError | VlplatError
         try:
             if data is not None:
                 source = None
@@ -63,6 +65,9 @@ def _serve() -> None:
             result = read(source, at, enough)
         except UndecodableError as error:
             result = error.with_traceback(None)
+        except Exception as error:  # noqa: BLE001 (the request is told)
+            traceback.print_exc()
+            result = as_error(error, "Decoding a file")
         pickle.dump(result, replies)
         replies.flush()
         del data, result  # an idle decoder holds no picture

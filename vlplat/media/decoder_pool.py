@@ -33,7 +33,8 @@ class _Decoder:
     def __init__(self) -> None:
         self.holds: tuple[str, bool] | None = None
         command = system.python_module("vlplat.media.decode")
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(command, env=system.python_environment(), stdin=pipe, stdout=pipe)
         self._thread = ThreadPoolExecutor(1, "decoder")
         assert self._process.stdout
         self.started = self._thread.submit(self._process.stdout.read, 1)
@@ -60,10 +61,16 @@ class _Decoder:
             reply = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             self._process.kill()
-            self._process.wait()
+            code = self._process.wait()
+            if not self.started.result():
+                how = f"{system.describe_exit(code)} as it started"
+                message = f"The process that decodes files {how}. `vlplat logs` shows its last words."
+                raise VlplatError(message, 500, "internal_error") from None
             raise _refusal(file, "crashed its decoder. Save it again, in a common format.") from None
         if isinstance(reply, UndecodableError):
             raise _refusal(file, str(reply))
+        if isinstance(reply, VlplatError):
+            raise reply
         self.holds = key
         return reply
 

@@ -4,8 +4,10 @@ import bisect
 import io
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import av
+from packaging.version import Version
 from PIL import Image
 
 from vlplat.media import formats
@@ -13,6 +15,8 @@ from vlplat.media.source import Picture, Source, Survey, UndecodableError, accep
 from vlplat.protocol import limits
 
 _KEPT_PIXELS = 1920 * 1088
+# Cameras write tags that are not UTF-8. PyAV 19 reads those by itself, and no longer has the option.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if Version(av.__version__).major < 19 else {}
 
 
 class VideoFile(Source):
@@ -75,7 +79,7 @@ class VideoFile(Source):
     def _packets(self) -> "Iterator[av.Packet[av.VideoStream]]":
         options = {"max_pixels": str(2 * limits.FRAME_PIXELS), "protocol_whitelist": "none"}
         file = io.BytesIO(self._data)
-        with av.open(file, "r", self._format, options, metadata_errors="replace") as container:
+        with av.open(file, "r", self._format, options=options, **_LENIENT_TAGS) as container:
             pictures = (s for s in container.streams.video if not s.disposition & s.disposition.attached_pic)
             if (stream := next(pictures, None)) is None or not stream.time_base:
                 raise UndecodableError("has no picture track. Send a video, not sound.")

@@ -69,13 +69,25 @@ class Blueprint(ABC):
     def load_ends(self, stored: Mapping[str, Shape], read: ReadTensor, sites: Sites) -> Ends:
         """`stored` has every tensor outside the decoder's layers. One that is missing fails by name."""
 
+    @abstractmethod
+    def check_ends(self, stored: Mapping[str, Shape]) -> None:
+        """Raises as `load_ends` would."""
+
+    def check(self, files: WeightFiles) -> None:
+        self.check_ends(self._beside_layers(files).shapes)
+
     def load(self, files: WeightFiles, sites: Sites) -> NativeModel:
+        scheme, names = detect_scheme(self.checkpoint, files.shapes), self.layer_names(files.shapes)
+        rest = self._beside_layers(files)
+        layers = [LayerWeights(self.spec, names, scheme, files, layer) for layer in range(self.spec.layers)]
+        return NativeModel(self.spec, self.load_ends(rest.shapes, rest.read, sites), layers, rest.notices)
+
+    def _beside_layers(self, files: WeightFiles) -> "_Widened":
+        """It checks the layers' shapes on the way."""
         scheme, names = detect_scheme(self.checkpoint, files.shapes), self.layer_names(files.shapes)
         in_layers = {name: shape for name, shape in files.shapes.items() if name.startswith(names.prefix)}
         check_shapes(in_layers, layer_tensors(self.spec, names, scheme, in_layers))
-        rest = _Widened(files, {n: shape for n, shape in files.shapes.items() if n not in in_layers}, scheme)
-        layers = [LayerWeights(self.spec, names, scheme, files, layer) for layer in range(self.spec.layers)]
-        return NativeModel(self.spec, self.load_ends(rest.shapes, rest.read, sites), layers, rest.notices)
+        return _Widened(files, {n: shape for n, shape in files.shapes.items() if n not in in_layers}, scheme)
 
 
 class _Widened:

@@ -11,7 +11,7 @@ _HELPERS = (
     "einops<1",
     "matplotlib<4",
     "protobuf",
-    "sentencepiece<1",
+    "sentencepiece<1,!=0.2.2",  # which refuses InternLM2's vocabulary, for its null piece
     "tiktoken<1",
     "timm<2",
 )

@@ -1,13 +1,23 @@
 """A checkpoint folder's JSON and file list. Nothing here reads a weight."""
 
 import json
+import re
+from collections.abc import Collection
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from vlplat.protocol.errors import VlplatError, launch_error
 
-GPTQ_WEIGHTS = "gptq_model*.safetensors"  # AutoGPTQ names its one file after its settings
+ADAPTER_CONFIG = "adapter_config.json"
+PREVIEW_SIZES = ".vlplat/preview.json"  # in a preview: the true size of each weight file
+LONGEST_HEADER = 100 * 2**20  # of a weight file; safetensors' own limit
+_ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
+_ANY_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|gguf|onnx|pth?|ckpt|h5|msgpack|npz|nemo|engine|mnn|rkllm|tflite|litertlm|pdparams)"
+)
+_GPTQ_WEIGHTS = "gptq_model*.safetensors"  # AutoGPTQ names its one file after its settings
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -71,16 +81,29 @@ class Checkpoint:
             raise launch_error(f"{path} does not hold a JSON object. Mend it or fetch it again.")
         return content
 
-    def weight_files(self) -> list[Path]:
-        """In transformers' order of preference, whether or not every shard is present."""
+    def names(self) -> list[str]:
+        """Of the files at its top."""
+        return [path.name for path in self.folder.glob("*") if path.is_file()]
+
+    def weight_names(self, present: Collection[str]) -> list[str]:
+        """In transformers' order of preference, whether or not every shard is `present`."""
         choices = []
         for name in _WEIGHT_FILES:
             shards = self.optional_json(f"{name}.index.json").get("weight_map", {}).values()
-            choices += [[self.folder / name], [self.folder / shard for shard in sorted(set(shards))]]
-        choices.append(sorted(self.folder.glob(GPTQ_WEIGHTS))[:1])
+            choices += [[name], sorted(set(shards))]
+        choices.append(sorted(name for name in present if fnmatch(name, _GPTQ_WEIGHTS))[:1])
         # An index can be a stale copy, or the first file of a download.
-        begun = (paths for paths in choices if any(path.is_file() for path in paths))
+        begun = (
+            names for names in choices if any(n in present or (self.folder / n).is_file() for n in names)
+        )
         return next(begun, None) or choices[1] or choices[3] or choices[0]
+
+    def weight_files(self) -> list[Path]:
+        return [self.folder / name for name in self.weight_names(self.names())]
+
+    def has_no_weights(self) -> bool:
+        """In any format: it is a config that someone plans with."""
+        return not _weights_among(self.names())
 
     def missing_files(self, processor: bool) -> list[str]:
         missing = [path.name for path in self.weight_files() if not path.is_file()]
@@ -95,12 +118,55 @@ class Checkpoint:
             self.optional_json(name).get("chat_template") for name in holders
         )
 
+    def adapter_notices(self) -> list[str]:
+        inner = sorted(path.parent.name for path in self.folder.glob(f"*/{ADAPTER_CONFIG}"))
+        return [f"The adapters in its subfolders ({name_some(inner)}) are not applied."] if inner else []
+
     def check_files(self, processor: bool) -> None:
+        if not self.has_no_weights() and not has_readable_weights(self.names()):
+            raise unreadable_weights(self.folder, self.names())
         if missing := self.missing_files(processor):
             raise launch_error(
                 f"The {self.model_type!r} checkpoint in {self.folder} lacks {name_some(missing)}. "
                 "Copy or download the whole checkpoint."
             )
+
+
+def has_readable_weights(names: Collection[str]) -> bool:
+    patterns = (*_WEIGHT_FILES, *(f"{name}.index.json" for name in _WEIGHT_FILES), _GPTQ_WEIGHTS)
+    is_indexed_alone = not any(name.endswith((".safetensors", ".bin")) for name in names)
+    return not is_indexed_alone and any(fnmatch(name, pattern) for name in names for pattern in patterns)
+
+
+def unreadable_weights(where: object, names: Collection[str]) -> VlplatError:
+    found = (
+        f"only {name_some(others)}, which no backend reads" if (others := _weights_among(names)) else "none"
+    )
+    return launch_error(
+        f"{where} needs its weights as model.safetensors or pytorch_model.bin, or as shards with their index, "
+        f"and has {found}. Launch the checkpoint as transformers saves it, or a .gguf file by its own name."
+    )
+
+
+def refuse_adapter(where: object, names: Collection[str]) -> None:
+    if found := [name for name in _ADAPTER_FILES if name in names]:
+        raise launch_error(
+            f"{where} holds an adapter ({', '.join(found)}), which vlplat cannot apply: the answers would be "
+            "the base model's. Merge it with peft's merge_and_unload, save the model and its processor to a "
+            "new folder, and launch that. If its weights are merged already, move the adapter's files away."
+        )
+
+
+def preview_size(path: Path) -> int | None:
+    """The size of the file that this one stands in for, where it is in a preview."""
+    for root in path.parents:
+        if (root / PREVIEW_SIZES).is_file():
+            return Checkpoint(root).read_json(PREVIEW_SIZES).get(path.relative_to(root).as_posix())
+    return None
+
+
+def _weights_among(names: Collection[str]) -> list[str]:
+    return sorted(name for name in names if _ANY_WEIGHTS.fullmatch(name) and name != "training_args.bin")
 
 
 def name_some(names: list[str]) -> str:

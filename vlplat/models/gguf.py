@@ -6,20 +6,41 @@ The `gguf` package makes an array of every string, which takes it seconds for a 
 import mmap
 import re
 import struct
+from collections.abc import Collection
 from dataclasses import dataclass
 from difflib import SequenceMatcher
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from vlplat.models.checkpoint import preview_size
 from vlplat.protocol.errors import launch_error
 
 _SCALARS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))  # struct's letters, by GGUF's type
 _STRING, _ARRAY = 8, 9
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_PRECISION = re.compile(r"(?<![a-z0-9])(?:ud-)?(i?q\d\w*|b?fp?16|fp?32)(?![a-z0-9])")
+_PROJECTOR_PRECISIONS = ("f16", "fp16", "bf16", "f32", "q8_0")  # in order of preference
+_REPOSITORY_MARKS = (".vlplat/files.json", ".vlplat/preview.json", ".cache/huggingface/download")
+
+
+def has_suffix(name: str) -> bool:
+    return name.lower().endswith(".gguf")
 
 
 def is_gguf(path: str | Path) -> bool:
-    return str(path).lower().endswith(".gguf") and not Path(path).is_dir()
+    return has_suffix(str(path)) and not Path(path).is_dir()
+
+
+def is_model(name: str) -> bool:
+    """Whether a launch can name it."""
+    is_later_shard = (shard := _SHARD.search(name)) and int(shard[1]) != 1
+    is_calibration = PurePosixPath(name).name.lower().startswith("imatrix")
+    return has_suffix(name) and not (_is_projector(name) or is_later_shard or is_calibration)
+
+
+def shard_names(first: str) -> list[str]:
+    count = int(shard[2]) if (shard := _SHARD.search(first)) else 1
+    return [_SHARD.sub(rf"-{number:05}-of-\2.gguf", first) for number in range(1, count + 1)]
 
 
 @dataclass(frozen=True)
@@ -37,18 +58,35 @@ class Header:
 
 
 def projectors_of(model: Path) -> list[Path]:
-    """The one whose name is most like the model's first."""
+    """The likeliest first. In a downloaded repository they can be in any of its folders."""
     if not model.is_file():
         raise launch_error(f"There is no file {model}. Check the path.")
-    if _is_projector(model):
+    if _is_projector(model.name):
         raise launch_error(f"{model} is a vision projector. Launch the model's own .gguf, beside it.")
-    if not (
-        found := sorted(path for path in model.parent.iterdir() if is_gguf(path) and _is_projector(path))
-    ):
+    root = next(filter(_is_repository, model.parents), None)
+    root, paths = (root, root.rglob("*")) if root else (model.parent, model.parent.iterdir())
+    names = [path.relative_to(root).as_posix() for path in paths if path.is_file()]
+    if not (found := rank_projectors(model.relative_to(root).as_posix(), names)):
         raise launch_error(
             f"{model} has no mmproj*.gguf beside it, and so cannot see. Put its vision projector there."
         )
-    return sorted(found, key=lambda path: -SequenceMatcher(None, model.stem, path.stem).ratio())
+    return [root / name for name in found]
+
+
+def rank_projectors(model: str, names: Collection[str]) -> list[str]:
+    """By the nearest folder, then by the name most like the model's, then by precision."""
+    own = PurePosixPath(model.lower())
+
+    def rank(name: str) -> tuple[int, float, bool, int, str]:
+        path = PurePosixPath(name.lower())
+        apart = len(set(own.parents) ^ set(path.parents))
+        bare = (re.sub(r"mmproj|[\W_]", "", _PRECISION.sub("", _SHARD.sub("", p.name))) for p in (own, path))
+        precision = next(iter(_PRECISION.findall(path.stem)), "")
+        order = [*_PROJECTOR_PRECISIONS, precision].index(precision)
+        is_other = precision not in _PRECISION.findall(own.stem)
+        return apart, -SequenceMatcher(None, *bare).ratio(), is_other, order, name
+
+    return sorted((name for name in names if has_suffix(name) and _is_projector(name)), key=rank)
 
 
 def read_model(path: Path) -> Header:
@@ -57,8 +95,7 @@ def read_model(path: Path) -> Header:
     if shard and int(shard[1]) != 1:
         raise launch_error(f"{path} is a later shard. Launch the one named -00001-of-{shard[2]}.gguf.")
     first = read_header(path)
-    for number in range(2, int(shard[2]) + 1) if shard else ():
-        name = _SHARD.sub(rf"-{number:05}-of-\2.gguf", path.name)
+    for name in shard_names(path.name)[1:]:
         first.tensor_bytes.update(read_header(path.with_name(name)).tensor_bytes)
     return first
 
@@ -66,31 +103,39 @@ def read_model(path: Path) -> Header:
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Reader(data).header(path)
-    except (
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        OverflowError,
-        RecursionError,
-        struct.error,
-    ) as error:
+            return _Reader(data).header(path, preview_size(path) or len(data))
+    except (OSError, ValueError, LookupError, OverflowError, RecursionError, struct.error) as error:
         raise launch_error(
             f"{path} cannot be read as GGUF ({error}). It may be cut short, or a Git LFS pointer. Fetch it "
             "again."
         ) from error
 
 
-def _is_projector(path: Path) -> bool:
-    return "mmproj" in path.name.lower()
+def header_goes_on(start: bytes) -> bool:
+    """Whether more of the file must be read before its header can be."""
+    try:
+        _Reader(start).header(Path(), 2**62)
+    except struct.error:
+        return True
+    except (ValueError, LookupError, OverflowError, RecursionError):
+        pass  # `read_header` says what is wrong with it
+    return False
+
+
+def _is_projector(name: str) -> bool:
+    return "mmproj" in PurePosixPath(name).name.lower()
+
+
+def _is_repository(folder: Path) -> bool:
+    in_hub_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    return in_hub_cache or any((folder / mark).exists() for mark in _REPOSITORY_MARKS)
 
 
 class _Reader:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self._data, self._at = data, 0
 
-    def header(self, path: Path) -> Header:
+    def header(self, path: Path, file_size: int) -> Header:
         magic, version, tensors, count = self._take("4sIQQ")
         if magic != b"GGUF" or version not in (2, 3):
             raise ValueError("it does not begin as one")
@@ -100,7 +145,7 @@ class _Reader:
             name, [axes] = self._value(_STRING), self._take("I")
             *_, offsets[name] = self._take(f"{axes}QIQ")
         names = sorted(offsets, key=offsets.__getitem__)
-        ends = [*(offsets[name] for name in names[1:]), len(self._data) - self._at]
+        ends = [*(offsets[name] for name in names[1:]), file_size - self._at]
         if names and ends[-1] <= offsets[names[-1]]:
             raise ValueError("its last tensors are missing")
         return Header(

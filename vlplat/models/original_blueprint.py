@@ -40,8 +40,11 @@ class OriginalBlueprint(Blueprint):
     def is_tied(self, stored: Mapping[str, Shape]) -> bool:
         return False  # the head is read by itself, even where that reads the embedding table again
 
-    def load_ends(self, stored: Mapping[str, Shape], read: ReadTensor, sites: Sites) -> Ends:
+    def check_ends(self, stored: Mapping[str, Shape]) -> None:
         check_shapes(stored, self.end_tensors(stored))
+
+    def load_ends(self, stored: Mapping[str, Shape], read: ReadTensor, sites: Sites) -> Ends:
+        self.check_ends(stored)
         vision = self._hollow_vision()
         sources, state = self._sources(vision), {}
         for name in filter(sources.__contains__, stored):  # in the files' order, so a shard is opened once

@@ -76,6 +76,7 @@ def load_model(
         device_map=dict(device_map),
         trust_remote_code=False,
         weights_only=True,
+        use_kernels=False,  # on a GPU it would fetch them from the hub, and a replica is offline
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that the report names them
     )
@@ -85,6 +86,12 @@ def load_model(
         names = sorted(name for name, *_ in report["mismatched_keys"])
         raise launch_error(f"The weights {name_some(names)} differ in shape from what config.json describes.")
     return model.eval().requires_grad_(False)
+
+
+def check_loadable(stored: Mapping[str, tuple[int, ...]], config: Any) -> None:
+    """A load with no data, since only transformers knows how it renames, fuses and ties what is stored."""
+    hollow = {name: torch.empty(shape, device="meta") for name, shape in stored.items()}
+    load_model(hollow, config, {"": "meta"}, torch.float32)
 
 
 def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:

@@ -19,7 +19,7 @@ from vlplat.protocol.errors import VlplatError
 logger = logging.getLogger(__name__)
 
 MODELSCOPE = "modelscope:"
-_HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
+_HUB_ID = r"\w[\w.-]*/(?P<name>\w[\w.-]*)(:(?P<gguf>[^:\\]+))?"  # with a GGUF quantisation or file
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,16 @@ class Registry:
             return Source(entry.hub_id, ref if ref in known else ref.lower())
         if Path(ref).is_absolute():
             return Source(str(Path(ref)), Path(ref).stem if is_gguf(ref) else Path(ref).name)
+        on_hub = re.fullmatch(_HUB_ID, ref)
+        if on_hub and (choice := on_hub["gguf"]):
+            return Source(
+                ref, Path(choice).stem if is_gguf(choice) else f"{on_hub['name']}:{Path(choice).name}"
+            )
         if ref.endswith(".gguf"):
-            message = f"There is no file {ref}. Give its whole path, or begin it with ./"
+            message = f"There is no file {ref}. Give its whole path, or begin it with ./ (on a hub: owner/name:FILE)."
             raise VlplatError(message, 400, "unknown_model", "model_name")
-        if re.fullmatch(_HUB_ID, ref):
-            return Source(ref, ref.rpartition("/")[2])
+        if on_hub:
+            return Source(ref, on_hub["name"])
         if re.search(r"[/\\]", ref):
             raise VlplatError(
                 f"There is no folder {ref}. Check the path.", 400, "unknown_model", "model_name"

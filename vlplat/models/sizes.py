@@ -68,7 +68,7 @@ def transformers_sizes(checkpoint: Checkpoint, scheme: Scheme | None) -> Sizes:
     for size, kind in zip(layers, getattr(text, "layer_types", None) or (), strict=False):
         size.has_kv = kind not in _WITHOUT_KV
     for size in layers:
-        if scheme and "fp8" in scheme.method:  # transformers widens these where a card cannot compute in them
+        if scheme and "fp8" in scheme.method:  # they are widened where a GPU cannot compute in them
             size.float8 = True
         elif scheme:  # with each weight's share of a scale
             size.matrices, size.packed_bytes = 0, int(size.matrices * ((scheme.bits or 8) + 0.5) / 8)

@@ -15,7 +15,7 @@ import torch
 from vlplat.models.blueprint import Blueprint, Ends, ReadTensor
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.decoder_spec import decoder_spec
-from vlplat.models.pretrained import elements, hollow_model, load_config, load_model
+from vlplat.models.pretrained import check_loadable, elements, hollow_model, load_config, load_model
 from vlplat.models.sites import Site, Sites
 from vlplat.models.weights.files import Shape
 from vlplat.models.weights.layers import LayerNames
@@ -52,6 +52,9 @@ class TransformersBlueprint(Blueprint):
         shell = self._hollow_shell
         both_stored = sum(name.endswith(("lm_head.weight", "embed_tokens.weight")) for name in stored) > 1
         return shell.get_output_embeddings().weight is shell.get_input_embeddings().weight and not both_stored
+
+    def check_ends(self, stored: Mapping[str, Shape]) -> None:
+        check_loadable(stored, self.shell_config())
 
     def load_ends(self, stored: Mapping[str, Shape], read: ReadTensor, sites: Sites) -> Ends:
         together = sites.vision == sites.embeddings == sites.head

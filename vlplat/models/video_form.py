@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from vlplat.media import budget
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from vlplat.media.source import Survey
     from vlplat.models.prompter import ImageLayout, Prompter, Tensors
+    from vlplat.protocol.media import VideoPart
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,10 @@ class VideoForm:
     frames_together = 1  # in a step
     joined = False  # the steps follow each other in one image's place, with no text among them
     step_tokens: int | None = None  # where the model was trained on steps of one size
+
+    def frame_times(self, part: VideoPart, survey: Survey, affordable: int) -> list[float]:
+        """The seconds of the frames to show. Unless the request says how many, no more than `affordable`."""
+        return budget.frame_times(part, survey, affordable, self.frames_together)
 
     def texts(self, steps: Sequence[Sequence[float]], duration: float) -> list[str]:
         """What stands before each step, given by its frames' seconds, and after the last. Unless `joined`."""

@@ -59,6 +59,8 @@ class Footprint(BaseModel):
     splits: bool  # over several devices
     supports: list[str] = sorted(features.USUAL)
     engine: EngineLoad | None = None
+    runs_bundled_code: bool = False
+    host_refusal: str | None = None  # why it cannot run on the CPU
     spills: bool = True  # onto the host, beside cards
     sees_cards: bool = False  # torch does, whatever NVML says
     device_types: list[str] = ["cpu", "cuda", "mps"]  # that this build of torch, or of the engine, has

@@ -7,6 +7,7 @@ from vlplat.placement.layout import Layout, Problem
 from vlplat.placement.limits import MAX_RUNNING
 from vlplat.placement.remedies import find_remedies
 from vlplat.placement.search import best_layout, wanted_context
+from vlplat.protocol.errors import launch_error
 from vlplat.protocol.features import check_options
 from vlplat.protocol.models import LaunchOptions
 from vlplat.protocol.placement import EMBEDDINGS, HOST, Device, DeviceUse, Plan, devices_in
@@ -20,6 +21,8 @@ def make_plan(model: Footprint, devices: Sequence[Device], options: LaunchOption
     check_options(model.backend, model.supports, options)
     problem = Problem(model, {device.name: device for device in devices}, options)
     layout = best_layout(problem)
+    if model.host_refusal and HOST in layout.used:
+        raise launch_error(model.host_refusal)
     uses = [_use(layout, name) for name in layout.shares]
     image_tokens = problem.image_tokens(layout.context)
     request_tokens = min(layout.context, image_tokens + _TEXT_TOKENS)

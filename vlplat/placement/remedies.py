@@ -48,7 +48,8 @@ def _fits(problem: Problem, changes: Changes) -> bool:
     options = problem.options.model_copy(update=changes)
     if undeclared_options(problem.model.supports, options):
         return False
-    return best_layout(replace(problem, options=options)).fits
+    layout = best_layout(replace(problem, options=options))
+    return layout.fits and not (problem.model.host_refusal and HOST in layout.used)
 
 
 def _shorter_contexts(problem: Problem) -> list[Changes]:

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# These mean that our code and a library's disagree. They are never blamed on a user's input.
+PROGRAM_FAULTS = (TypeError, AttributeError, NameError, ImportError)
+
 
 class VlplatError(Exception):
     """A refusal or a failure, with the HTTP status and the code that the API reports for it."""

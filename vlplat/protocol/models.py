@@ -36,6 +36,7 @@ def check_name(name: str) -> str:
 class LaunchOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    revision: str | None = Field(default=None, max_length=200)
     backend: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantize: Quantize | None = None
@@ -59,6 +60,13 @@ class LaunchOptions(BaseModel):
     def chooses_code(self) -> bool:
         """Whether it can make a worker run a program, or read a file, of the launcher's choosing."""
         return bool(self.engine_python or self.engine_args or self.pins or self.remote_python)
+
+    @field_validator("revision")
+    @classmethod
+    def _is_revision(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"\w[\w.+@=-]*(/\w[\w.+@=-]*)*", value):
+            raise ValueError("give a branch, a tag or a commit, like main or refs/pr/1")
+        return value
 
     @field_validator("chat_template")
     @classmethod
@@ -162,6 +170,7 @@ class ReplicaInfo(BaseModel):
     progress: Progress = Progress()
     address: str | None = None
     pid: int | None = None
+    commit: str | None = None  # of the hub's repository, once that is known
     plan: Plan | None = None
     loaded: Loaded | None = None
     answered: bool = False  # it has completed a request
@@ -180,6 +189,7 @@ class ModelInfo(BaseModel):
     model_ability: list[str] = ["chat", "vision"]
     status: Status
     source: str
+    commit: str | None = None  # of the hub's repository, which every replica loads
     replicas: int = 1
     ready_replicas: int = 0
     error: str | None = None

@@ -64,6 +64,10 @@ def worker_timeout() -> float:
     return seconds("VLPLAT_WORKER_TIMEOUT", 15)
 
 
+def download_timeout() -> float:
+    return seconds("VLPLAT_DOWNLOAD_TIMEOUT", seconds("HF_HUB_DOWNLOAD_TIMEOUT", 30))
+
+
 def state_database() -> Path:
     return home() / "state.db"
 

@@ -56,6 +56,9 @@ class Engine(Examined):
     def precision(self, plan: Plan) -> str:
         return plan.dtype
 
+    def rehearse(self) -> None:
+        self.wording()
+
     def load(self, name: str, plan: Plan, emit: Callable[[Events], None]) -> LoadedModel:
         from vlplat.backends.engines.model import EngineModel
 

@@ -20,7 +20,11 @@ class Program:
 
     def device_types(self) -> list[str]:
         result = subprocess.run(
-            [*self.command, "--list-devices"], stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+            [*self.command, "--list-devices"],
+            env=system.python_environment() if self.is_wheel else None,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
         )
         if result.returncode != 0:
             last = "".join(result.stderr.strip().splitlines()[-1:])

@@ -69,7 +69,7 @@ class LlamaCpp(Engine):
                 )
         projector, *others = gguf.projectors_of(folder)
         self._model, self._projector = gguf.read_model(folder), gguf.read_header(projector)
-        notices = [f"Of the projectors beside it, it takes {projector.name}."] if others else []
+        notices = [f"Of the projectors near it, it takes {projector.name}."] if others else []
         self.footprint = self._measure(notices)
 
     def wording(self) -> Wording:
@@ -112,7 +112,8 @@ class LlamaCpp(Engine):
         words += ["--no-mmproj-offload", "--no-op-offload"] * (device == HOST)
         # The wheel runs in our own Python, and is found as we are.
         path = {name: os.environ[name] for name in ("PYTHONPATH", "PYTHONHOME") if name in os.environ}
-        return Command([*words, *self._arguments], visible_cards([device]) | path, "LLAMA_API_KEY")
+        own = system.python_variables() if self._program.is_wheel else {}
+        return Command([*words, *self._arguments], visible_cards([device]) | path | own, "LLAMA_API_KEY")
 
     def requests_at_once(self, plan: Plan) -> int:
         return min(MAX_RUNNING, plan.kv_cache_tokens // _slot_tokens(plan))

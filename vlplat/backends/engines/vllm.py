@@ -26,7 +26,7 @@ from vlplat.protocol import limits
 from vlplat.protocol.chat import Json, Sampling
 from vlplat.protocol.errors import launch_error
 from vlplat.protocol.models import VLLM, LaunchOptions
-from vlplat.protocol.placement import HEAD, HOST, Plan, devices_in
+from vlplat.protocol.placement import HEAD, Plan, devices_in
 
 PIN = "vllm==0.32.0"  # the release whose parser has read these flags
 _SERVER = "vllm.entrypoints.launchers.api_server.entry"
@@ -84,6 +84,11 @@ class Vllm(Engine):
                 "its conversion (often named …-hf), or leave out --backend."
             )
         self.footprint = _measure(checkpoint, self._family)
+        if not (options.engine_python or options.pins):
+            self.footprint.host_refusal = (
+                "vLLM's usual wheel needs an NVIDIA GPU, and this launch is on the CPU. Give --engine-python "
+                "with a Python that has its CPU build, or leave out --backend."
+            )
 
     def wording(self) -> Wording:
         prompter = self._family.prompter(self._checkpoint, self.options.chat_template)
@@ -91,7 +96,7 @@ class Vllm(Engine):
 
     def command(self, plan: Plan, template: ChatTemplate, folder: Path) -> Command:
         devices = devices_in(plan.device_map[HEAD])
-        python = self._python(devices)
+        python = self._python()
         shutil.copy(Path(__file__).with_name("vllm_guard.py"), folder / "vlplat_guard.py")
         words = [str(python), "-m", _SERVER, *self.flags(plan, template, folder)]
         # It calls tools that its environment has installed, such as ninja.
@@ -134,20 +139,10 @@ class Vllm(Engine):
     def own_fields(self, sampling: Sampling, has_logprobs: bool) -> Json:
         return {"repetition_penalty": sampling.repetition_penalty or 1.0}
 
-    def _python(self, devices: list[str]) -> Path:
+    def _python(self) -> Path:
         options = self.options
         if options.engine_python:
-            if not Path(options.engine_python).is_absolute() or not shutil.which(options.engine_python):
-                raise launch_error(
-                    f"--engine-python {options.engine_python} is no program on this worker. Give the whole "
-                    "path of a Python that has vLLM."
-                )
             return Path(options.engine_python)
-        if HOST in devices and not options.pins:
-            raise launch_error(
-                "vLLM's usual wheel needs an NVIDIA card, and this launch is on the CPU. Give "
-                "--engine-python with a Python that has its CPU build, or leave out --backend."
-            )
         return ensure_environment(options.remote_python or _PYTHON, merge_pins([PIN], options.pins))
 
 

@@ -44,6 +44,10 @@ class NativeBackend(Backend):
             "narrow_embeddings": narrow and blueprint.narrow_embeddings,
         }
 
+    @classmethod
+    def check_weights(cls, subject: Subject) -> None:
+        subject.family.blueprint(subject.checkpoint).check(subject.files)
+
     def __init__(self, setup: Setup) -> None:
         sites, plan = setup.sites, setup.plan
         model = setup.family.blueprint(setup.checkpoint).load(setup.files, sites)

@@ -122,6 +122,8 @@ export default {
   "Largest image": "最大图片",
   Launch: "启动",
   "Launch a model": "启动模型",
+  Revision: "版本",
+  "A branch, a tag or a commit": "分支、标签或提交",
   "Longest queue": "队列上限",
   "Memory plan": "内存规划",
   Model: "模型",

@@ -40,7 +40,7 @@ export function ModelCard({ model, onItsPage }) {
   return html`
     <article class="card model" aria-label=${model.id}>
       <header>
-        <div class="model-name"><h3>${model.id}</h3><${Status} status=${status} /><p>${model.source}</p></div>
+        <div class="model-name"><h3>${model.id}</h3><${Status} status=${status} /><p>${model.source}${model.commit && ` @ ${model.commit.slice(0, 7)}`}</p></div>
         <div class="actions">
           ${isUp && html`
             <a class="button" href="#/playground" onClick=${() => chooseModel(0, model.id)}>

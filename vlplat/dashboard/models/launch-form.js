@@ -8,6 +8,7 @@ export const BLANK = {
   model_name: "",
   model_uid: "",
   replicas: "",
+  revision: "",
   backend: "",
   dtype: "",
   quantize: "",

@@ -59,6 +59,7 @@ export function LaunchDialog({ start, catalogue, onClose }) {
             <details class="wide">
               <summary>${t("More options")}</summary>
               <div class="fields">
+                <${Field} label=${t("Revision")} wide placeholder=${t("A branch, a tag or a commit")} ...${bind("revision")} />
                 <${Field} label=${t("Longest queue")} ...${number("max_queue", "512")} />
                 <${Field} label=${t("Unload when idle for, in seconds")} ...${number("idle_timeout", t("Never"))} />
                 <${Check} label=${t("Run the layers that do not fit on the CPU")}

@@ -58,9 +58,12 @@ class SmolVLM(Family):
     def video_form(self, prompter: Prompter) -> VideoForm:
         if prompter.checkpoint.model_type != "smolvlm":
             return super().video_form(prompter)
+        from vlplat.models.processor_prompter import ProcessorPrompter
         from vlplat.models.smolvlm.video import IntroducedFrames
 
-        return IntroducedFrames(self.image_load(prompter.checkpoint).least_tokens)
+        assert isinstance(prompter, ProcessorPrompter)
+        tokens = self.image_load(prompter.checkpoint).least_tokens
+        return IntroducedFrames(tokens, prompter.processor.video_processor)
 
     def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
         import torch

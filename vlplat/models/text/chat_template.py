@@ -1,6 +1,7 @@
 """Rendering a Jinja chat template, and finding out by trial what it can show."""
 
 import re
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +16,6 @@ from vlplat.protocol.errors import VlplatError, launch_error
 
 _QUESTION, _ANSWER, _OTHER = "vlplat-question", "vlplat-answer", "vlplat-other"
 _THINKING = ("enable_thinking", "thinking")
-_TEMPLATE_FAULTS = (TemplateError, TypeError, AttributeError, LookupError, ValueError, ArithmeticError)
 # What we give a template, and the arguments of transformers' renderer.
 _RESERVED = {"messages", "tools", "documents", "add_generation_prompt", "chat_template", "conversations"}
 _RESERVED |= {"continue_final_message", "return_assistant_tokens_mask"}
@@ -81,7 +81,7 @@ class ChatTemplate:
     def render(self, turns: Sequence[Turn], tools: Sequence[Json], variables: Json) -> str:
         try:
             return self._render(turns, tools=list(tools) or None, **variables)
-        except _TEMPLATE_FAULTS as error:
+        except TemplateError as error:
             raise VlplatError(
                 f"The model's chat template refuses these messages: {error}", param="messages"
             ) from error
@@ -100,7 +100,7 @@ class ChatTemplate:
                 f"The chat template is not valid Jinja: {error.message} (line {error.lineno}). Mend it, or "
                 "give another with --chat-template."
             ) from error
-        except _TEMPLATE_FAULTS:
+        except TemplateError:
             return False
         return _QUESTION in text and f"'text': '{_QUESTION}'" not in text
 
@@ -133,19 +133,25 @@ class ChatTemplate:
         )
 
     def _attempt(self, *turns: Turn, **options: Any) -> str:
-        with suppress(*_TEMPLATE_FAULTS):  # a request that meets the same fault is told
+        with suppress(TemplateError):  # a request that meets the same fault is told
             return self._render(turns, **options)
         return ""
 
     def _render(self, turns: Sequence[Turn], add_generation_prompt: bool = True, **options: Any) -> str:
         conversation = [{"role": turn.role, "content": self._content(turn), **turn.fields} for turn in turns]
-        [text], _ = render_jinja_template(
-            [conversation],
-            chat_template=self.source,
-            add_generation_prompt=add_generation_prompt,
-            **self._variables,
-            **options,
-        )
+        try:
+            [text], _ = render_jinja_template(
+                [conversation],
+                chat_template=self.source,
+                add_generation_prompt=add_generation_prompt,
+                **self._variables,
+                **options,
+            )
+        except (TypeError, AttributeError, LookupError, ValueError, ArithmeticError) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            if all(frame.filename != "<template>" for frame in frames):
+                raise  # not the template's own expressions, and so no fault of the messages
+            raise TemplateError(str(error)) from error
         return str(text)
 
     def _content(self, turn: Turn) -> str | list[dict[str, str]]:

@@ -1,5 +1,6 @@
 """A checkpoint's weight files, safetensors or pickle: every tensor's shape at once, its data when asked."""
 
+import json
 import pickle
 import threading
 import zipfile
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from vlplat.models.checkpoint import Checkpoint, missing_weights, name_some
+from vlplat.models.checkpoint import Checkpoint, missing_weights, name_some, preview_size
 from vlplat.protocol.errors import VlplatError, launch_error
 
 Shape = tuple[int, ...]
@@ -23,7 +24,7 @@ _MAPPED_BYTES = 128 * 2**20  # pages that were read stay resident until their sh
 class WeightFiles:
     """Thread-safe. At most one pickle shard is open, and no tensor that `read` returns keeps it alive.
 
-    It has no tensors where a file is absent, as in a folder that is only planned for.
+    It has no tensors where a file is absent, as in a folder that is only planned for, or a pickle's preview.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -33,7 +34,7 @@ class WeightFiles:
         self._open: tuple[Path, dict[str, torch.Tensor]] | None = None
         self._bytes_read = 0
         paths = checkpoint.weight_files()
-        present = all(path.is_file() for path in paths)
+        present = all(p.is_file() and (p.suffix == ".safetensors" or preview_size(p) is None) for p in paths)
         self.sixteen_bit = present or "float32" not in map(checkpoint.config.get, ("dtype", "torch_dtype"))
         for path in paths if present else ():
             for name, (shape, is_float32) in _read_headers(path).items():
@@ -83,6 +84,8 @@ def _read_headers(path: Path) -> dict[str, tuple[Shape, bool]]:
         return {
             name: (tuple(t.shape), t.dtype == torch.float32) for name, t in _unpickle(path, "meta").items()
         }
+    if (size := preview_size(path)) is not None:
+        return _read_preview(path, size)
     try:
         with safe_open(path, framework="pt") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
@@ -90,6 +93,18 @@ def _read_headers(path: Path) -> dict[str, tuple[Shape, bool]]:
                 name: (tuple(part.get_shape()), part.get_dtype() == "F32") for name, part in slices.items()
             }
     except SafetensorError as error:
+        raise _damaged(path, error) from error
+
+
+def _read_preview(path: Path, size: int) -> dict[str, tuple[Shape, bool]]:
+    """safetensors' own reader refuses a header that has no data behind it."""
+    try:
+        tensors = json.loads((header := path.read_bytes())[8:])
+        tensors.pop("__metadata__", None)
+        if len(header) + max((tensor["data_offsets"][1] for tensor in tensors.values()), default=0) != size:
+            raise ValueError("its size is not what its header says")
+        return {name: (tuple(tensor["shape"]), tensor["dtype"] == "F32") for name, tensor in tensors.items()}
+    except (ValueError, LookupError) as error:
         raise _damaged(path, error) from error
 
 

@@ -1,0 +1,1 @@
+"""Getting checkpoints from Hugging Face and ModelScope. Their own clients do the transfers."""

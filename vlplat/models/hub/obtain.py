@@ -1,0 +1,69 @@
+"""From a source to its files on this machine. A hub is asked by another process, which can be killed."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from vlplat import system
+from vlplat.models.checkpoint import Checkpoint, refuse_adapter
+from vlplat.models.gguf import is_gguf, projectors_of
+from vlplat.models.hub import downloader
+from vlplat.models.hub.repository import HubRef, Snapshot, download_error
+from vlplat.models.registry import load_registry
+from vlplat.protocol.errors import VlplatError
+
+OnProgress = Callable[[int, int], None]  # bytes done, bytes in all
+
+
+def find_local(ref: HubRef, with_code: bool = False) -> Snapshot | None:
+    """A path, or a hub's model whose files are all on disk. It touches no network."""
+    if not Path(ref.source).is_absolute():
+        return downloader.repository_of(ref).cached(with_code)
+    if ref.revision:
+        message = f"--revision is for a model on a hub, and {ref.source} is on this machine. Leave it out."
+        raise VlplatError(message, param="revision")
+    return Snapshot(Path(ref.source))
+
+
+async def obtain(ref: HubRef, on_progress: OnProgress, with_code: bool = False) -> Snapshot:
+    local = await asyncio.to_thread(find_local, ref, with_code)
+    snapshot = local or await _ask_hub(downloader.DOWNLOAD, ref, on_progress)
+    await asyncio.to_thread(check_whole, snapshot.path)
+    return snapshot
+
+
+async def obtain_preview(ref: HubRef) -> Snapshot:
+    """See `preview`. No weight is fetched."""
+    return await _ask_hub(downloader.PREVIEW, ref, lambda *_: None)
+
+
+def check_whole(path: Path) -> None:
+    if is_gguf(path):
+        projectors_of(path)
+        return
+    checkpoint = Checkpoint(path)
+    refuse_adapter(path, checkpoint.names())
+    checkpoint.check_files(load_registry().family_of(checkpoint.config).has_processor)
+
+
+async def _ask_hub(task: str, ref: HubRef, on_progress: OnProgress) -> Snapshot:
+    command = system.python_module(downloader.__name__, task, json.dumps(vars(ref)))
+    process = await asyncio.create_subprocess_exec(
+        *command, env=system.python_environment(), stdout=asyncio.subprocess.PIPE
+    )
+    assert process.stdout
+    try:
+        while line := await process.stdout.readline():
+            report = json.loads(line)
+            if "path" in report:
+                return Snapshot(**report | {"path": Path(report["path"])})
+            if "error" in report:
+                raise VlplatError(*report["error"])
+            on_progress(report["done"], report["total"])
+        code = await process.wait()
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.wait()
+    raise download_error(f"The download of {ref.source} {system.describe_exit(code)}. Try again.")

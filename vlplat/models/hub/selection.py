@@ -1,0 +1,82 @@
+"""Which of a repository's files a launch needs."""
+
+import re
+from collections.abc import Collection
+from fnmatch import fnmatch
+from pathlib import PurePosixPath
+
+from vlplat.models import gguf
+from vlplat.models.checkpoint import (
+    ADAPTER_CONFIG,
+    Checkpoint,
+    has_readable_weights,
+    name_some,
+    refuse_adapter,
+    unreadable_weights,
+)
+from vlplat.protocol.errors import launch_error
+
+_METADATA = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+_CODE = ("*.py", "*.ttf")  # for the remote-code backend; bundled code has been seen to need its font
+_USUAL_QUANTISATIONS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
+
+
+def metadata_files(names: Collection[str], with_code: bool = True) -> list[str]:
+    patterns = _METADATA + _CODE * with_code
+    at_top = [name for name in names if "/" not in name and any(fnmatch(name, p) for p in patterns)]
+    return at_top + [name for name in names if name.partition("/")[2] == ADAPTER_CONFIG]
+
+
+def check_listing(source: str, names: Collection[str]) -> None:
+    """What the names alone can refuse, of a repository in transformers format."""
+    refuse_adapter(source, names)
+    if "config.json" not in names:
+        raise launch_error(f"{source} has no config.json. Launch a checkpoint in transformers format.")
+    if not has_readable_weights(names):
+        raise unreadable_weights(source, names)
+
+
+def weight_files(source: str, checkpoint: Checkpoint, names: Collection[str]) -> list[str]:
+    """The checkpoint's folder holds the indexes. A shard that they do not name is left on the hub."""
+    wanted = checkpoint.weight_names(names)
+    if absent := [name for name in wanted if name not in names]:
+        raise launch_error(f"{source} lacks {name_some(absent)}. Give a --revision that is whole.")
+    return wanted
+
+
+def is_gguf_repository(choice: str, names: Collection[str]) -> bool:
+    return bool(choice) or (any(map(gguf.has_suffix, names)) and not has_readable_weights(names))
+
+
+def gguf_files(source: str, choice: str, names: Collection[str]) -> list[str]:
+    """The model's shards in order, and then its projector."""
+    models = sorted(name for name in names if gguf.is_model(name))
+    if not models:
+        raise launch_error(f"{source} has no GGUF model. Name the repository with no colon after it.")
+    if choice:
+        matches = [name for name in models if choice in (name, PurePosixPath(name).name)]
+        matches = matches or _quantised_as(choice, models)
+    else:
+        matches = next(filter(None, (_quantised_as(usual, models) for usual in _USUAL_QUANTISATIONS)), models)
+    if len(matches) != 1:
+        repository = source.removesuffix(f":{choice}")
+        problem = "could mean several files" if matches else "names no file of the repository"
+        listed = matches or models
+        raise launch_error(
+            f"{source} {problem}. Name one, like {repository}:{listed[0]}. It has {', '.join(listed[:40])}."
+        )
+    [model] = matches
+    if not (projectors := gguf.rank_projectors(model, names)):
+        raise launch_error(
+            f"{source} has no mmproj*.gguf, and so cannot see. Launch a repository that has the vision "
+            "projector too."
+        )
+    shards = gguf.shard_names(model)
+    if absent := [name for name in shards if name not in names]:
+        raise launch_error(f"{source} lacks {name_some(absent)}. Name another quantisation.")
+    return [*shards, projectors[0]]
+
+
+def _quantised_as(quantisation: str, models: list[str]) -> list[str]:
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(quantisation)}(?![a-z0-9]|_[a-z]{{1,3}}\b)", re.IGNORECASE)
+    return [name for name in models if word.search(name)]
