@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tests.support.hardware import GIB, card, fake_driver
+from tests.support.hubs import hub
 from tests.support.photos import photo, user
 from tests.support.server import Site
-from tests.support.web import hub
 
 with_cuda_build = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs torch's CUDA build")
 

@@ -10,10 +10,10 @@ import pytest
 
 from tests.support import weightless
 from tests.support.cluster import Stream
+from tests.support.hubs import hub
 from tests.support.local import Oracle, says
 from tests.support.photos import photo, user
 from tests.support.server import Site, check_forms, eventually, has_ended
-from tests.support.web import hub
 
 CAT = photo("chelsea", (200, 120))
 

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.dashboard.support import Tab, launch, scripted_site
-from tests.support.web import hub
+from tests.support.hubs import hub
 
 expect.set_options(timeout=30_000)
 

@@ -93,7 +93,9 @@ def test_launch_that_crashes_says_why_and_is_listed_under_crashes(tab, server, t
 def test_download_shows_its_bytes_and_can_be_cancelled(tab, server):
     def is_downloading():
         return any(
-            "vlplat.models.downloader" in own.cmdline() for own in server.processes() if not has_ended(own)
+            "vlplat.models.hub.downloader" in own.cmdline()
+            for own in server.processes()
+            if not has_ended(own)
         )
 
     tab.open("models").start_launch("acme/stalls", "", "scripted")

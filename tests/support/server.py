@@ -55,7 +55,7 @@ class Site:
         self.environment = (
             inherited
             | own
-            | dict.fromkeys(("HF_ENDPOINT", "MODELSCOPE_DOMAIN"), f"http://127.0.0.1:{free_port()}")
+            | dict.fromkeys(("HF_ENDPOINT", "MODELSCOPE_ENDPOINT"), f"http://127.0.0.1:{free_port()}")
             | environment
         )
         key = environment.get("VLPLAT_API_KEY")

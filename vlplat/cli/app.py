@@ -22,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_REF_HELP = "An alias or an entry of `vlplat models`, a hub id (with :Q8_0 or :FILE for GGUF), a folder, or a .gguf file."
+_REF_HELP = "An entry of `vlplat models`, a hub id (with :Q8_0 or :FILE for GGUF), a folder or a .gguf file."
 
 
 def _as_path(ref: str) -> str:

@@ -143,8 +143,8 @@ def unreadable_weights(where: object, names: Collection[str]) -> VlplatError:
         f"only {name_some(others)}, which no backend reads" if (others := _weights_among(names)) else "none"
     )
     return launch_error(
-        f"{where} needs its weights as model.safetensors or pytorch_model.bin, or as shards with their index, "
-        f"and has {found}. Launch the checkpoint as transformers saves it, or a .gguf file by its own name."
+        f"{where} needs its weights as model.safetensors or pytorch_model.bin, or as shards with their "
+        f"index, and has {found}. Launch the checkpoint as transformers saves it, or a .gguf file by name."
     )
 
 

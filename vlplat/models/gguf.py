@@ -80,11 +80,11 @@ def rank_projectors(model: str, names: Collection[str]) -> list[str]:
     def rank(name: str) -> tuple[int, float, bool, int, str]:
         path = PurePosixPath(name.lower())
         apart = len(set(own.parents) ^ set(path.parents))
-        bare = (re.sub(r"mmproj|[\W_]", "", _PRECISION.sub("", _SHARD.sub("", p.name))) for p in (own, path))
+        likeness = SequenceMatcher(None, _bare_name(own), _bare_name(path)).ratio()
         precision = next(iter(_PRECISION.findall(path.stem)), "")
         order = [*_PROJECTOR_PRECISIONS, precision].index(precision)
         is_other = precision not in _PRECISION.findall(own.stem)
-        return apart, -SequenceMatcher(None, *bare).ratio(), is_other, order, name
+        return apart, -likeness, is_other, order, name
 
     return sorted((name for name in names if has_suffix(name) and _is_projector(name)), key=rank)
 
@@ -120,6 +120,10 @@ def header_goes_on(start: bytes) -> bool:
     except (ValueError, LookupError, OverflowError, RecursionError):
         pass  # `read_header` says what is wrong with it
     return False
+
+
+def _bare_name(path: PurePosixPath) -> str:
+    return re.sub(r"mmproj|[\W_]", "", _PRECISION.sub("", _SHARD.sub("", path.name)))
 
 
 def _is_projector(name: str) -> bool:

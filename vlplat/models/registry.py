@@ -64,7 +64,9 @@ class Registry:
                 ref, Path(choice).stem if is_gguf(choice) else f"{on_hub['name']}:{Path(choice).name}"
             )
         if ref.endswith(".gguf"):
-            message = f"There is no file {ref}. Give its whole path, or begin it with ./ (on a hub: owner/name:FILE)."
+            message = (
+                f"There is no file {ref}. Give its whole path, begin it with ./, or write owner/name:FILE."
+            )
             raise VlplatError(message, 400, "unknown_model", "model_name")
         if on_hub:
             return Source(ref, on_hub["name"])

@@ -26,7 +26,12 @@ from huggingface_hub.file_download import (
     repo_folder_name,
 )
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx, parse_ratelimit_headers
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    httpx,
+    parse_ratelimit_headers,
+)
 from huggingface_hub.utils._http import default_client_factory
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -117,7 +122,7 @@ class HuggingFace(Repository):
         )
 
     def fetch_weights(self, file: RemoteFile) -> None:
-        """`hf_hub_download` starts a file again in each process, so its `http_get` is given our partial one."""
+        """`hf_hub_download` starts a file again in each process, so its `http_get` gets our partial one."""
         target, blob = self.folder / file.name, self._blob(file)
         if target.is_file():
             return
