@@ -31,6 +31,13 @@ def nvmlSystemGetDriverVersion():
     return "580.1"
 
 
+def nvmlSystemGetCudaDriverVersion_v2():
+    version = next((card["cuda"] for card in _cards() if "cuda" in card), 13000)
+    if version is None:
+        raise NVMLError(NVML_ERROR_LIBRARY_NOT_FOUND)
+    return version
+
+
 def nvmlDeviceGetCount():
     return len(_cards())
 

@@ -17,7 +17,7 @@ from vlplat.protocol.placement import HOST
 
 def module_map(model: Any, sites: Sites) -> dict[str, str]:
     """From the real module tree, so that one with nothing but buffers, such as RoPE's, has a place too."""
-    if len(sites.distinct) == 1:
+    if len(sites.devices) == 1:
         return {"": str(sites.vision.device)}
     name_of = {module: name for name, module in model.named_modules()}
     layers, decoder = decoder_layers(model)[0], model.get_decoder()

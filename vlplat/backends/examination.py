@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from vlplat.backends import hardware
 from vlplat.backends.base import Subject
 from vlplat.backends.choice import choose_backend
 from vlplat.models.checkpoint import Checkpoint
@@ -41,6 +42,8 @@ class Examination:
             notices=[*load_registry().broken, *self._notices],
             device_types=[kind for kind, has in built.items() if has],
             sees_cards=torch.cuda.device_count() > 0,
+            cuda_build=hardware.cuda_build(),
+            vision_overflows_float16=family.vision_overflows_float16(checkpoint),
             image=family.image_load(checkpoint),
             quantised_refs=self._quantised_refs(len(sizes["layers"]), sizes["hidden"]),
             **sizes,

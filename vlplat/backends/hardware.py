@@ -1,4 +1,4 @@
-"""A replica's threads, and what it does when a device's memory runs out."""
+"""A replica's threads, and what it does when a device fails or its memory runs out."""
 
 import os
 import threading
@@ -6,6 +6,7 @@ import threading
 import torch
 
 from vlplat import system
+from vlplat.placement.footprint import CudaBuild
 from vlplat.protocol.errors import VlplatError, as_error
 
 _IS_COUNT_FIXED = bool(os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS"))
@@ -23,6 +24,33 @@ _EXHAUSTED = (
 
 _share = _COMPUTE_THREADS
 _this_thread = threading.local()
+
+
+class GpuLostError(BaseException):
+    """No request can be told of it and carry on, so it ends the model's thread, and with that the replica."""
+
+
+def cuda_build() -> CudaBuild | None:
+    if torch.version.cuda is None:
+        return None
+    # `torch.cuda.get_arch_list` is empty where the driver is too old, which is when this matters.
+    return CudaBuild(version=torch.version.cuda, architectures=(torch._C._cuda_getArchFlags() or "").split())
+
+
+def gpu_fault() -> str | None:
+    """After an illegal access or a device-side assert, CUDA fails each call until the process ends."""
+    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        try:
+            if torch.cuda.memory_reserved(index):  # or asking would take memory on another model's GPU
+                torch.cuda.synchronize(index)
+        except RuntimeError as error:
+            return f"cuda:{index} fails every call ({''.join(str(error).splitlines()[:1])})"
+    return None
+
+
+def stop_if_gpu_lost() -> None:
+    if fault := gpu_fault():
+        raise GpuLostError(f"{fault}, so the replica must start again.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -11,6 +11,7 @@ from vlplat import system
 from vlplat.backends.loading import examine
 from vlplat.protocol.errors import as_error
 from vlplat.protocol.models import LaunchOptions
+from vlplat.protocol.placement import Device
 
 
 def measure(request: dict[str, Any]) -> object:
@@ -23,7 +24,7 @@ def measure(request: dict[str, Any]) -> object:
 def probe(request: dict[str, Any]) -> object:
     from vlplat.backends.probe import probe_devices
 
-    return probe_devices(request["dtypes"])
+    return probe_devices([Device(**device) for device in request["devices"]], request["driver_cuda"])
 
 
 def _main(task: str) -> None:

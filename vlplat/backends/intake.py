@@ -16,6 +16,7 @@ from vlplat.placement.footprint import Footprint
 from vlplat.protocol.chat import ChatRequest, Sampling
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.media import MediaFile, Seen, VideoPart
+from vlplat.protocol.placement import Plan
 
 _FEWER_IMAGES = 'Send fewer images or pages, or set max_image_tokens or "detail": "low".'
 
@@ -47,9 +48,10 @@ def check_characters(request: ChatRequest, most: int) -> None:
 
 class Intake:
     def __init__(
-        self, name: str, footprint: Footprint, context: int, image_budget: int | None, decoders: DecoderPool
+        self, name: str, footprint: Footprint, plan: Plan, image_budget: int | None, decoders: DecoderPool
     ) -> None:
-        self.context, self.least_tokens = context, footprint.image.least_tokens
+        self.context, self.least_tokens = plan.context_length, footprint.image.least_tokens
+        self._default_tokens = plan.default_image_tokens
         self._name, self._image_budget, self._decoders = name, image_budget, decoders
         self._vocabulary_size = footprint.vocabulary
         self._surveys: LRUCache[tuple[str, bool], Survey] = LRUCache(4096)
@@ -66,7 +68,7 @@ class Intake:
         for part in request.media:
             for file in (isinstance(part, VideoPart) and part.stills) or [part]:
                 surveys[file.param] = await self._survey(file)
-        planner = ShotPlanner(form, self.least_tokens, self.context)
+        planner = ShotPlanner(form, self.least_tokens, self.context, self._default_tokens)
         messages, shots = planner.plan(
             request.messages, surveys, request.max_image_tokens or self._image_budget
         )

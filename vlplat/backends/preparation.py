@@ -20,16 +20,17 @@ from vlplat.placement.limits import IMAGE_WORKERS
 from vlplat.protocol.chat import ChatRequest
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.media import Seen
+from vlplat.protocol.placement import Plan
 
 _LIGHT_CHARACTERS = 50_000
 
 
 class Preparer(Intake):
     def __init__(
-        self, name: str, prompter: Prompter, footprint: Footprint, context: int, image_budget: int | None
+        self, name: str, prompter: Prompter, footprint: Footprint, plan: Plan, image_budget: int | None
     ) -> None:
         decoders = DecoderPool(IMAGE_WORKERS, start_thread=hardware.use_one_core, on_wait=pulse.beat)
-        super().__init__(name, footprint, context, image_budget, decoders)
+        super().__init__(name, footprint, plan, image_budget, decoders)
         self._prompter = prompter
         self._grammars = Grammars(prompter.vocabulary, footprint.vocabulary)
         self._images = ImageStore(prompter, decoders)

@@ -1,29 +1,35 @@
 """Trying torch on each device, as a launch would."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torchvision
 import transformers.processing_utils  # noqa: F401 (every launch needs it to import)
 
+from vlplat.backends import hardware
 from vlplat.backends.audit import check_copies
+from vlplat.backends.native.cuda.attention import Heads
+from vlplat.backends.native.cuda.kernels import LEAST_CAPABILITY, CudaKernels
 from vlplat.backends.native.kernels import Kernels
 from vlplat.backends.native.selection import choose_kernels
 from vlplat.models.sites import Site
 from vlplat.models.weights.projection import Int4Matrix
+from vlplat.placement.compatibility import gpu_faults
+from vlplat.placement.layout import usual_dtype
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.placement import Device
 
 
-def probe_devices(dtypes: Mapping[str, str]) -> dict[str, Any]:
-    """`dtypes` has each device's name, with the dtype that a launch would take there."""
+def probe_devices(devices: Sequence[Device], driver_cuda: int | None) -> dict[str, Any]:
     torchvision.ops.nms(torch.zeros(1, 4), torch.zeros(1), 0.5)  # it fails beside a torch of another build
-    kernels, problems, working = {}, [], []
-    for name, dtype in dtypes.items():
+    faults = gpu_faults(devices, driver_cuda, hardware.cuda_build())
+    kernels, problems, working = {}, list(dict.fromkeys(faults.values())), []
+    for name, dtype in ((d.name, usual_dtype([d])) for d in devices if d.name not in faults):
         site = Site(torch.device(name), getattr(torch, dtype))
         try:
             chosen = _try_kernels(site)
-        except (RuntimeError, AssertionError) as error:
+        except (RuntimeError, AssertionError, VlplatError) as error:
             cause = "".join(str(error).splitlines()[:1])
             problems.append(
                 f"torch cannot use {name} ({cause}). Install a build that suits it and its driver."
@@ -36,7 +42,7 @@ def probe_devices(dtypes: Mapping[str, str]) -> dict[str, Any]:
         check_copies(working)
     except VlplatError as error:
         problems.append(error.message)
-    if torch.cuda.device_count() and not any(name.startswith("cuda") for name in dtypes):
+    if torch.cuda.device_count() and not any(device.uuid for device in devices):
         problems.append("torch sees a card that NVIDIA's NVML does not report, so vlplat cannot plan for it.")
     build = {"cuda": torch.version.cuda, "cpu": torch.backends.cpu.get_cpu_capability()}
     return {"build": build | {"threads": torch.get_num_threads()}, "kernels": kernels, "problems": problems}
@@ -48,4 +54,6 @@ def _try_kernels(site: Site) -> Kernels:
     for weight in (ones, Int4Matrix(codes, codes[:, 0] * 0, torch.ones(1, 16))):
         if kernels.linear(weight)(site.take(ones)).ne(128).any():
             raise RuntimeError("a multiplication gave a wrong result")
+    if isinstance(kernels, CudaKernels) and torch.cuda.get_device_capability(site.device) >= LEAST_CAPABILITY:
+        kernels.choose_attention(Heads(4, 2, 64))
     return kernels

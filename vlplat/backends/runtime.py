@@ -41,7 +41,7 @@ class Runtime(LoadedModel):
         self._emit = emit
         self._warm_up_events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._prompter = examined.prompter()
-        check_copies([site.device for site in sites.distinct])
+        check_copies(sites.devices)
         self.backend = examined.backend(
             Setup(
                 **vars(subject),
@@ -54,7 +54,7 @@ class Runtime(LoadedModel):
         )
 
         self._preparer = Preparer(
-            name, self._prompter, examined.footprint, plan.context_length, subject.options.max_image_tokens
+            name, self._prompter, examined.footprint, plan, subject.options.max_image_tokens
         )
         self.loaded = Loaded(
             family=plan.family,

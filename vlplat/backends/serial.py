@@ -76,6 +76,7 @@ class SerialBackend(Backend):
                 logger.debug("%s was aborted", job_id)
             except Exception as error:
                 logger.exception("%s failed", job_id)
+                hardware.stop_if_gpu_lost()
                 self._setup.emit([(job_id, Failed(hardware.describe_failure(error, "Generating")))])
             self._jobs.pop(job_id, None)
             self._running, job = "", None

@@ -37,6 +37,7 @@ class ShotPlanner:
     form: VideoForm
     least_tokens: int  # of an image
     context: int
+    default_tokens: int  # an image's limit, where there is no budget
 
     def plan(
         self, messages: Sequence[Message], surveys: Mapping[str, Survey], image_budget: int | None
@@ -105,7 +106,7 @@ class ShotPlanner:
         return shots, self.form.texts([shot.seconds for shot in shots], duration)
 
     def _limited(self, shot: Shot, count: int, sharers: int, image_budget: int | None) -> Shot:
-        limit = budget.image_limit(shot.part.sizing.low_detail, count, image_budget)
+        limit = budget.image_limit(shot.part.sizing.low_detail, count, image_budget, self.default_tokens)
         if image_budget is None and (shot.page or shot.place):
             limit = min(limit, max(1, self.context // 2 // sharers))
         if shot.place:

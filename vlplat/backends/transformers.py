@@ -65,6 +65,8 @@ class TransformersBackend(SerialBackend):
                 f"transformers cannot load these {setup.scheme} weights here: {error} The native backend "
                 "reads 4-bit AWQ and GPTQ, for the architectures that it runs."
             ) from error
+        if setup.sites.vision.dtype != dtype:
+            self._model.get_encoder(modality="image").to(setup.sites.vision.dtype)
         run_in_place(self._model, device_map)
         audit_model(self._model, device_map)
         # `Answer` samples and stops, so `generate` must hand over raw logits and do neither.

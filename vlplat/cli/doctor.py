@@ -13,7 +13,6 @@ from vlplat.cluster.devices import cuda_variables
 from vlplat.cluster.ledger import Ledger
 from vlplat.cluster.planning import ask_helper
 from vlplat.models.registry import load_registry
-from vlplat.placement.layout import usual_dtype
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.sizes import format_size
@@ -60,8 +59,8 @@ def _examine_devices(report: dict[str, Any], problems: list[str]) -> None:
     problems += survey.problems
     report["versions"] |= {"NVIDIA driver": survey.driver} if survey.driver else {}
     report["devices"] = [device.model_dump(exclude={"uuid", "models"}) for device in survey.devices]
-    dtypes = {device.name: usual_dtype([device]) for device in survey.devices}
-    probe = asyncio.run(ask_helper("probe", {"dtypes": dtypes}, cuda_variables(survey.devices)))
+    request = {"devices": [d.model_dump() for d in survey.devices], "driver_cuda": survey.driver_cuda}
+    probe = asyncio.run(ask_helper("probe", request, cuda_variables(survey.devices)))
     problems += probe["problems"]
     build = probe["build"]
     cuda = f"CUDA {build['cuda']}" if build["cuda"] else "no CUDA"

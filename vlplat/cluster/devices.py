@@ -18,6 +18,7 @@ class Survey:
     devices: list[Device]
     driver: str | None = None
     problems: list[str] = field(default_factory=list)
+    driver_cuda: int | None = None  # the newest major version of CUDA that the driver runs
 
 
 def host_device() -> Device:
@@ -54,6 +55,14 @@ def cuda_variables(devices: list[Device]) -> dict[str, str]:
 
 def _add_cards(survey: Survey) -> None:
     survey.driver = pynvml.nvmlSystemGetDriverVersion()
+    try:  # this one asks libcuda itself, so a forward-compatibility package counts
+        survey.driver_cuda = pynvml.nvmlSystemGetCudaDriverVersion_v2() // 1000
+    except pynvml.NVMLError as error:
+        survey.problems.append(
+            f"NVIDIA's driver has no CUDA library here ({error}), so its GPUs are left out. In a container, "
+            "set NVIDIA_DRIVER_CAPABILITIES=compute,utility."
+        )
+        return
     cards: dict[str, Any] = {}  # by index; None where it cannot be asked
     for index in range(pynvml.nvmlDeviceGetCount()):
         try:
@@ -112,5 +121,6 @@ def _describe(handle: Any, whole_card: Any) -> Device:
         free_bytes=free,
         has_bfloat16=capability >= (8, 0),
         has_float8=capability >= (8, 9),
+        capability=capability,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
     )

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vlplat import system
 from vlplat.cluster.devices import Survey, survey_devices
 from vlplat.cluster.waiting import Signal
+from vlplat.placement.compatibility import gpu_faults
 from vlplat.placement.footprint import Footprint
 from vlplat.placement.planner import make_plan
 from vlplat.protocol.errors import VlplatError, launch_error
@@ -60,7 +61,7 @@ class Ledger:
             untaken = {name: sum(held.untaken(name) for held in reservations) for name in names}
             found = self._survey()
             devices = [_less(device, untaken.get(device.name, 0), reservations) for device in found.devices]
-            return Survey(devices, found.driver, found.problems)
+            return replace(found, devices=devices)
 
         try:
             return await asyncio.wait_for(asyncio.to_thread(measure), _SURVEY_SECONDS)
@@ -74,14 +75,15 @@ class Ledger:
             device.model_copy(update={"free_bytes": device.free_bytes + own_bytes * (device.name == HOST)})
             for device in survey.devices
         ]
-        if unusable := [
-            device for device in devices if device.name.partition(":")[0] not in model.device_types
-        ]:
-            devices = [device for device in devices if device not in unusable]
-            runner = model.engine.name if model.engine else "torch"
-            survey.problems.append(
-                f"This build of {runner} cannot use {unusable[0].name}. See `vlplat doctor`."
-            )
+        faults = _unusable(model, survey)
+        devices = [device for device in devices if device.name not in faults]
+        causes = list(dict.fromkeys(faults.values()))
+        is_left_to_us = options.devices == "auto" and options.device_map is None
+        # A build with no CUDA at all was somebody's choice, and the launch goes on with a notice.
+        if faults and is_left_to_us and model.cuda_build and not model.engine and len(devices) == 1:
+            raise launch_error(" ".join([*causes, "Or give --devices cpu, which is slow."]))
+        if faults and options.devices != HOST:
+            survey.problems.append(f"The model cannot use {', '.join(faults)}. {' '.join(causes)}")
         if model.sees_cards and not any(device.uuid for device in survey.devices):
             survey.problems.append("torch sees a card that NVML does not report, so no model is put on it.")
         try:
@@ -123,6 +125,19 @@ class Ledger:
         """Once its process has gone."""
         self._reservations.pop(replica_id, None)
         self._changed.fire()
+
+
+def _unusable(model: Footprint, survey: Survey) -> dict[str, str]:
+    """Why, for each device. Another program's engine does not run on our torch."""
+    runner = model.engine.name if model.engine else "torch"
+    lacking = {
+        device.name: f"This build of {runner} does not support {kind}. See `vlplat doctor`."
+        for device in survey.devices
+        if (kind := device.name.partition(":")[0]) not in model.device_types
+    }
+    return lacking | (
+        {} if model.engine else gpu_faults(survey.devices, survey.driver_cuda, model.cuda_build)
+    )
 
 
 def _less(device: Device, untaken: int, reservations: list[_Reservation]) -> Device:

@@ -21,8 +21,11 @@ from vlplat.protocol.errors import VlplatError, launch_error, remote_code_forbid
 from vlplat.protocol.models import REMOTE_CODE, LaunchOptions
 from vlplat.protocol.placement import HOST, Device, Plan
 
-# Every file is on disk by then. On a GPU, transformers would otherwise fetch kernels from the hub.
-OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
+LIBRARY_VARIABLES = {
+    "HF_HUB_OFFLINE": "1",  # every file is on disk by then
+    "USE_HUB_KERNELS": "NO",  # on a GPU, transformers would fetch kernels from the hub
+    "TORCH_DISABLE_NATIVE_JIT": "1",  # torch would run RoPE's product in Triton, which needs a C compiler
+}
 _HELPER_SECONDS = 300.0
 _PREVIEW_SECONDS = 60.0  # the dashboard plans again at each change of an option
 # The rest change nothing that a backend examines, and the planner refuses them where it has no use for them.
@@ -109,7 +112,7 @@ async def ask_helper(task: str, request: object, variables: dict[str, str] | Non
     """See `vlplat.backends.helper`."""
     pipe = asyncio.subprocess.PIPE
     command = system.python_module("vlplat.backends.helper", task)
-    environment = system.python_environment() | OFFLINE | (variables or {})
+    environment = system.python_environment() | LIBRARY_VARIABLES | (variables or {})
     process = await asyncio.create_subprocess_exec(
         *command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe
     )

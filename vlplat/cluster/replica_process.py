@@ -14,7 +14,7 @@ from vlplat.cluster import replica as replica_module
 from vlplat.cluster.actors import Peer, PeerGoneError
 from vlplat.cluster.devices import cuda_variables
 from vlplat.cluster.machine import Machine
-from vlplat.cluster.planning import OFFLINE
+from vlplat.cluster.planning import LIBRARY_VARIABLES
 from vlplat.cluster.waiting import AwakeClock
 from vlplat.cluster.watchdog import Watchdog
 from vlplat.cluster.watched_process import WatchedProcess
@@ -29,7 +29,7 @@ from vlplat.protocol.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
-_ENVIRONMENT = OFFLINE | {
+_ENVIRONMENT = LIBRARY_VARIABLES | {
     "PYTHONUNBUFFERED": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
@@ -184,7 +184,8 @@ class ReplicaProcess:
                 resident = await asyncio.to_thread(system.resident_bytes, process.pid)
                 planned = sum(use.used_bytes for use in self.info.plan.devices if use.name in (HOST, "mps"))
                 self.vitals = (vitals or self.vitals) | {"resident_bytes": resident, "planned_bytes": planned}
-                if watchdog.has_outgrown(resident, planned):
+                uses_cuda = any(use.name.startswith("cuda") for use in self.info.plan.devices)
+                if watchdog.has_outgrown(resident, planned, uses_cuda):
                     self.stop(
                         "memory",
                         f"It grew to {format_size(resident)}, past its plan of {format_size(planned)}.",

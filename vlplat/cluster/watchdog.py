@@ -38,8 +38,10 @@ class Watchdog:
         is_silent = self._clock() - self._moved_at > self._stall_seconds
         return is_silent or self._clock() - self._worked_at > _QUIET_LOADING * self._stall_seconds
 
-    def has_outgrown(self, resident_bytes: int, planned_bytes: int) -> bool:
+    def has_outgrown(self, resident_bytes: int, planned_bytes: int, uses_cuda: bool = False) -> bool:
+        """What CUDA's libraries take of the host is not known, so there the plan comes on top of them."""
         self._first_bytes = self._first_bytes or resident_bytes
+        planned_bytes += self._first_bytes * uses_cuda
         is_over = resident_bytes > max(planned_bytes, self._first_bytes * _LEAST_GROWTH)
         self._looks_over = self._looks_over + 1 if is_over else 0
         return self._looks_over >= _LOOKS_OVER_THE_PLAN

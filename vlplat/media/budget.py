@@ -14,9 +14,9 @@ DEFAULT_FPS = 2.0
 _FEWEST_FRAMES, _MOST_FRAMES = 4, 128  # that are sampled unasked
 
 
-def image_limit(low_detail: bool, images: int, budget: int | None) -> int:
+def image_limit(low_detail: bool, images: int, budget: int | None, default: int) -> int:
     """One image's limit. A request's `budget` is shared evenly among its images, and replaces the default."""
-    limit = DEFAULT_IMAGE_TOKENS if budget is None else max(1, budget // images)
+    limit = default if budget is None else max(1, budget // images)
     return min(limit, LOW_DETAIL_TOKENS) if low_detail else limit
 
 

@@ -61,6 +61,10 @@ class Family:
 
         return ProcessorPrompter(self, checkpoint, template)
 
+    def vision_overflows_float16(self, checkpoint: Checkpoint) -> bool:
+        """The vision tower then runs in float32, beside a decoder in float16."""
+        return False
+
     def native_refusal(self, checkpoint: Checkpoint) -> str | None:
         """Why the native decoder cannot run this architecture, or None if it can."""
         from vlplat.models.decoder_spec import decoder_refusal

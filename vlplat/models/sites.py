@@ -30,8 +30,14 @@ class Sites:
         sites = {use.name: Site(torch.device(use.name), getattr(torch, use.dtype)) for use in plan.devices}
         placed = {module: sites[device] for module, device in plan.device_map.items()}
         vision, embeddings, head = (placed.pop(module) for module in (VISION, EMBEDDINGS, HEAD))
+        if plan.vision_dtype:
+            vision = Site(vision.device, getattr(torch, plan.vision_dtype))
         return cls(vision, embeddings, list(placed.values()), head)
 
     @property
     def distinct(self) -> list[Site]:
         return list(dict.fromkeys([self.vision, self.embeddings, *self.layers, self.head]))
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return list(dict.fromkeys(site.device for site in self.distinct))

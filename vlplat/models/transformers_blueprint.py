@@ -57,7 +57,7 @@ class TransformersBlueprint(Blueprint):
         check_loadable(stored, self.shell_config())
 
     def load_ends(self, stored: Mapping[str, Shape], read: ReadTensor, sites: Sites) -> Ends:
-        together = sites.vision == sites.embeddings == sites.head
+        together = sites.vision.device == sites.embeddings.device == sites.head.device
         first = sites.vision if together else Site(torch.device("cpu"), sites.vision.dtype)
         tensors, stored_dtypes = {}, set()
         for name in stored:

@@ -7,11 +7,15 @@ from vlplat.placement import limits
 from vlplat.placement.footprint import EngineLoad
 from vlplat.placement.memory import Costs, Share
 from vlplat.protocol.errors import launch_error
-from vlplat.protocol.placement import HEAD, HOST, devices_in
+from vlplat.protocol.placement import HEAD, HOST, Dtype, devices_in
 
 
 @dataclass(frozen=True)
 class EngineCosts(Costs):
+    @property
+    def vision_dtype(self) -> Dtype:
+        return self.dtype
+
     def share(self, device_map: Mapping[str, str]) -> Share:
         model, engine, homes = self.model, self.model.engine, devices_in(device_map[HEAD])
         assert engine is not None

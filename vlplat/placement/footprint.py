@@ -51,6 +51,13 @@ class EngineLoad(BaseModel):
     shared_out: dict[str, int] = {}  # counts that the cards must divide, by what they count
 
 
+class CudaBuild(BaseModel):
+    """What the installed torch was compiled for."""
+
+    version: str  # of CUDA, such as "13.0"
+    architectures: list[str]  # such as "sm_80", "sm_90a" and "compute_120"
+
+
 class Footprint(BaseModel):
     family: str
     backend: str
@@ -64,6 +71,7 @@ class Footprint(BaseModel):
     spills: bool = True  # onto the host, beside cards
     sees_cards: bool = False  # torch does, whatever NVML says
     device_types: list[str] = ["cpu", "cuda", "mps"]  # that this build of torch, or of the engine, has
+    cuda_build: CudaBuild | None = None
 
     context: int
     longest_context: int  # with RoPE scaling
@@ -75,6 +83,7 @@ class Footprint(BaseModel):
 
     vision: int
     vision_matrices: int = 0  # those of them that the kernels pack
+    vision_overflows_float16: bool = False
     tied: bool
     layers: list[LayerSize]
     image: ImageLoad

@@ -4,17 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from vlplat.media.budget import DEFAULT_IMAGE_TOKENS
 from vlplat.placement.device_map import modules_of
 from vlplat.placement.engine_memory import EngineCosts
 from vlplat.placement.footprint import Footprint
-from vlplat.placement.limits import BLOCK_SIZE
+from vlplat.placement.limits import BLOCK_SIZE, USUAL_LIMITS, BatchLimits
 from vlplat.placement.memory import Costs, Share
 from vlplat.protocol.models import LaunchOptions
 from vlplat.protocol.placement import EMBEDDINGS, HEAD, HOST, VISION, Device, Dtype, devices_in, layer
 
 SHORTEST_CONTEXT = 4_096  # unless the user asks for less
+TEXT_TOKENS = 512  # a question and its answer, beside an image
 POOL_CONTEXTS = 16
+_GPU_POOL_CAP = 0.25  # of all its memory, so that a second model finds room
 _CARD_POOL_SHARE, _HOST_POOL_SHARE = 0.9, 0.5  # of what is free beside the rest of the model
 
 
@@ -30,9 +31,15 @@ class Problem:
     model: Footprint
     devices: Mapping[str, Device]  # the host is always among them
     options: LaunchOptions
+    batch: BatchLimits = USUAL_LIMITS
+
+    def default_image_tokens(self, context: int) -> int:
+        """One image's limit where nobody gives a budget. It leaves room to ask about the image."""
+        return min(self.batch.image_tokens, max(context - TEXT_TOKENS, context // 2))
 
     def image_tokens(self, context: int) -> int:
-        return self.model.image.tokens(min(context, self.options.max_image_tokens or DEFAULT_IMAGE_TOKENS))
+        budget = self.options.max_image_tokens or self.default_image_tokens(context)
+        return self.model.image.tokens(min(context, budget))
 
     def dtype(self, device: str, used: Sequence[str]) -> Dtype:
         if self.model.engine and self.model.engine.dtype:
@@ -52,6 +59,7 @@ class Problem:
             self.image_tokens(context),
             has_float8,
             self.options.quantize,
+            self.batch,
         )
 
     def pool_share(self, device: str, is_least: bool = False) -> float:
@@ -70,12 +78,12 @@ class Layout:
     def used(self) -> list[str]:
         return devices_in(*self.device_map.values())
 
+    def costs(self, device: str) -> Costs:
+        return self.problem.costs(device, self.used, self.context)
+
     @cached_property
     def shares(self) -> dict[str, Share]:
-        names = dict.fromkeys([*self.used, HOST])
-        return {
-            name: self.problem.costs(name, self.used, self.context).share(self.device_map) for name in names
-        }
+        return {name: self.costs(name).share(self.device_map) for name in dict.fromkeys([*self.used, HOST])}
 
     @property
     def context_tokens(self) -> int:
@@ -130,14 +138,16 @@ class Layout:
             return self.asked_tokens
         if not self.fits or not self.problem.model.batches:
             return self.context_tokens
-        room = (
-            int((self.free(name) - share.fixed) * self.problem.pool_share(name)) // share.kv_token
-            for name, share in self.shares.items()
-            if share.kv_token
-        )
+        room = (self._pool_bytes(name) // own.kv_token for name, own in self.shares.items() if own.kv_token)
         contexts = engine.pool_contexts if (engine := self.problem.model.engine) else POOL_CONTEXTS
         most = min([contexts * self.context_tokens, *room])
         return max(self.context_tokens, most // self.unit_tokens * self.unit_tokens)
+
+    def _pool_bytes(self, device: str) -> int:
+        room = (self.free(device) - self.shares[device].fixed) * self.problem.pool_share(device)
+        if device.startswith("cuda"):
+            room = min(room, self.problem.devices[device].total_bytes * _GPU_POOL_CAP)
+        return int(room)
 
 
 def whole_on(problem: Problem, device: str, context: int) -> Layout:

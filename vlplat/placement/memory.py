@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from vlplat.placement import limits
 from vlplat.placement.footprint import Footprint, LayerSize
+from vlplat.placement.limits import USUAL_LIMITS, BatchLimits
 from vlplat.protocol.models import Quantize
 from vlplat.protocol.placement import EMBEDDINGS, HEAD, HOST, VISION, Dtype, layer
 
@@ -43,10 +44,29 @@ class Costs:
     image_tokens: int
     has_float8: bool = False
     quantize: Quantize | None = None
+    batch: BatchLimits = USUAL_LIMITS
 
     @property
     def itemsize(self) -> int:
         return 4 if self.dtype == "float32" else 2
+
+    @property
+    def vision_dtype(self) -> Dtype:
+        return "float32" if self.dtype == "float16" and self.model.vision_overflows_float16 else self.dtype
+
+    @property
+    def vision_itemsize(self) -> int:
+        return 4 if self.vision_dtype == "float32" else 2
+
+    @property
+    def step_tokens(self) -> int:
+        return limits.HOST_STEP_TOKENS if self.device == HOST else self.batch.step_tokens
+
+    @property
+    def feature_cache_bytes(self) -> int:
+        token = self.model.hidden * self.model.image.features * self.vision_itemsize
+        most = min(self.batch.feature_cache_bytes, _FEATURE_CONTEXTS * self.context * token)
+        return self.model.batches * most
 
     @property
     def kv_token(self) -> int:
@@ -63,7 +83,7 @@ class Costs:
         layers = [size for index, size in enumerate(model.layers) if layer(index) in here]
         table = model.vocabulary * model.hidden
         weights = sum(map(self.layer, layers)) + (VISION in here) * (
-            model.vision * self.itemsize - self._vision_saving()
+            model.vision * self.vision_itemsize - self._vision_saving()
         )
         if EMBEDDINGS in here:
             weights += table * (2 if model.narrow_embeddings else self.itemsize)
@@ -74,7 +94,7 @@ class Costs:
             weights += model.hidden * self.itemsize + (not shared) * head
 
         working = bool(layers) * self._step() + (HEAD in here) * self._logits(self.itemsize)
-        working += (VISION in here) * feature_cache_bytes(model, self.context, self.itemsize)
+        working += (VISION in here) * self.feature_cache_bytes
         # The encoder is packed before any layer is read.
         working = max(working, (VISION in here) * self._vision_saving() - sum(map(self.layer, layers)))
         if self.device == HOST:
@@ -108,15 +128,13 @@ class Costs:
 
     def _vision_saving(self) -> int:
         """By packing the encoder's matrices, which are first loaded whole."""
-        packed = 1 + 8 / limits.INT8_GROUP if self.quantize == "int8" else self._matrix_itemsize(None)
-        return int(self.model.vision_matrices * (self.itemsize - packed))
+        if self.quantize == "int8":
+            return int(self.model.vision_matrices * (self.vision_itemsize - 1 - 8 / limits.INT8_GROUP))
+        return int(self.model.vision_matrices * (self.itemsize - self._matrix_itemsize(None)))
 
     def _step(self) -> int:
         model = self.model
-        if model.batches:
-            tokens = limits.HOST_STEP_TOKENS if self.device == HOST else limits.CARD_STEP_TOKENS
-        else:
-            tokens = self.context
+        tokens = self.step_tokens if model.batches else self.context
         gathered = max(self.context, limits.GROUP_SLOTS * model.batches) * model.kv_width
         mask = model.batches * tokens * self.context
         return self._activations(tokens) + (gathered + mask) * self.itemsize
@@ -131,18 +149,20 @@ class Costs:
 
     def _sampling(self) -> int:
         """A card's table of penalised tokens, and what its work takes beyond a float32 copy of the logits."""
-        beyond = max(0, limits.SAMPLED_ROWS * _SAMPLING_BYTES - limits.MAX_RUNNING * 4 * (self.itemsize != 4))
-        return (limits.MAX_RUNNING * 2 + beyond) * self.model.vocabulary
+        rows = self.batch.max_running
+        beyond = max(0, min(rows, limits.SAMPLED_ROWS) * _SAMPLING_BYTES - rows * 4 * (self.itemsize != 4))
+        return (rows * 2 + beyond) * self.model.vocabulary
 
     def _graphs(self) -> int:
         """They keep a step's memory for themselves, and beside it their inputs and a copy of the logits."""
-        rows, model = limits.MAX_RUNNING, self.model
-        step = self._activations(rows) + rows * (model.query_width * 4 + model.vocabulary * self.itemsize)
+        rows, model = self.batch.max_running, self.model
+        step = self._activations(rows) + rows * model.vocabulary * self.itemsize
+        step += limits.MAX_RUNNING * model.query_width * 4  # few rows split their attention into more parts
         return step + rows * model.vocabulary * self.itemsize + limits.GRAPH_BLOCKS * 8 + _GRAPH_BYTES
 
     def _logits(self, itemsize: int) -> int:
         """With their copy in float32."""
-        rows = limits.MAX_RUNNING if self.model.batches else 1
+        rows = self.batch.max_running if self.model.batches else 1
         return rows * self.model.vocabulary * (itemsize + 4 * (itemsize != 4))
 
     def _vision_peak(self) -> int:
@@ -155,7 +175,7 @@ class Costs:
         # the attention's output; then the MLP's activations. Attention itself never holds all its scores.
         block = at_once * (12 * image.width + 3 * image.inner)
         features = 2 * self.image_tokens * self.model.hidden * image.features
-        return (block + features + patches * image.patch_pixels) * self.itemsize
+        return (block + features + patches * image.patch_pixels) * self.vision_itemsize
 
     def _image_caches(self) -> int:
         image = self.model.image
@@ -167,8 +187,3 @@ class Costs:
         """Each loader holds the largest fused matrix as stored and as joined, and may widen or round it."""
         copies = 10 if self.quantize or (layers and self._is_tuned) else 4
         return self.model.batches * limits.LOADERS * 2 * self.model.inner * self.model.hidden * copies
-
-
-def feature_cache_bytes(model: Footprint, context: int, itemsize: int) -> int:
-    token = model.hidden * model.image.features * itemsize
-    return model.batches * min(limits.FEATURE_CACHE_BYTES, _FEATURE_CONTEXTS * context * token)

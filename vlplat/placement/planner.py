@@ -1,19 +1,18 @@
 """A model's sizes and the devices in; a plan out, which says whether it fits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from vlplat.placement.footprint import Footprint
-from vlplat.placement.layout import Layout, Problem
-from vlplat.placement.limits import MAX_RUNNING
+from vlplat.placement.layout import TEXT_TOKENS, Layout, Problem
+from vlplat.placement.limits import USUAL_LIMITS
 from vlplat.placement.remedies import find_remedies
 from vlplat.placement.search import best_layout, wanted_context
 from vlplat.protocol.errors import launch_error
 from vlplat.protocol.features import check_options
 from vlplat.protocol.models import LaunchOptions
-from vlplat.protocol.placement import EMBEDDINGS, HOST, Device, DeviceUse, Plan, devices_in
+from vlplat.protocol.placement import EMBEDDINGS, HOST, VISION, Device, DeviceUse, Plan, devices_in
 from vlplat.protocol.sizes import format_size
-
-_TEXT_TOKENS = 512  # a question and its answer, in the request that a plan counts
 
 
 def make_plan(model: Footprint, devices: Sequence[Device], options: LaunchOptions) -> Plan:
@@ -24,15 +23,17 @@ def make_plan(model: Footprint, devices: Sequence[Device], options: LaunchOption
     if model.host_refusal and HOST in layout.used:
         raise launch_error(model.host_refusal)
     uses = [_use(layout, name) for name in layout.shares]
-    image_tokens = problem.image_tokens(layout.context)
-    request_tokens = min(layout.context, image_tokens + _TEXT_TOKENS)
+    image_tokens = layout.problem.image_tokens(layout.context)
+    request_tokens = min(layout.context, image_tokens + TEXT_TOKENS)
     held = max(request_tokens, layout.unit_tokens)
-    at_once = min(MAX_RUNNING, layout.pool_tokens // held) if model.batches else 1
+    running = _max_running(layout)
+    vision = layout.costs(devices_in(layout.device_map[VISION])[0])
     plan = Plan(
         fits=layout.fits,
         family=model.family,
         backend=model.backend,
         dtype=problem.dtype(devices_in(layout.device_map[EMBEDDINGS])[0], layout.used),
+        vision_dtype=vision.vision_dtype,
         weights_bytes=sum(use.weights_bytes for use in uses),
         device_map=layout.device_map,
         devices=uses,
@@ -40,7 +41,11 @@ def make_plan(model: Footprint, devices: Sequence[Device], options: LaunchOption
         kv_cache_tokens=layout.pool_tokens,
         image_tokens=image_tokens,
         request_tokens=request_tokens,
-        concurrent_requests=at_once * layout.fits,
+        concurrent_requests=min(running, layout.pool_tokens // held) * layout.fits,
+        max_running_requests=running,
+        max_step_tokens=min(layout.costs(name).step_tokens for name in layout.used),
+        default_image_tokens=layout.problem.default_image_tokens(layout.context),
+        feature_cache_bytes=vision.feature_cache_bytes,
         notices=model.notices + (_notices(layout) if layout.fits else []),
     )
     if not layout.fits:
@@ -48,6 +53,12 @@ def make_plan(model: Footprint, devices: Sequence[Device], options: LaunchOption
         plan.remedies = find_remedies(problem)
         plan.refusal = _refusal(layout, plan)
     return plan
+
+
+def _max_running(layout: Layout) -> int:
+    """Another program's engine is planned at the usual limit."""
+    model = layout.problem.model
+    return (USUAL_LIMITS if model.engine else layout.problem.batch).max_running if model.batches else 1
 
 
 def _use(layout: Layout, name: str) -> DeviceUse:
@@ -75,12 +86,23 @@ def _notices(layout: Layout) -> list[str]:
             f"and there is room for {format_size(layout.pool_tokens * layout.token_bytes)}. The context is "
             f"shortened to {layout.context:,}."
         )
+    notices += _smaller_limits(layout)
     if len(layout.used) > 1 and HOST in layout.used:
         count = sum(device == HOST for device in layout.device_map.values())
         notices.append(
             f"{count} of {len(layout.device_map)} modules run on the CPU, which slows every token."
         )
     return notices
+
+
+def _smaller_limits(layout: Layout) -> list[str]:
+    problem, cuts = layout.problem, []
+    if 1 < (running := _max_running(layout)) < USUAL_LIMITS.max_running:
+        cuts.append(f"at most {running} requests run at once, and not {USUAL_LIMITS.max_running}")
+    image, usual = (p.image_tokens(layout.context) for p in (problem, replace(problem, batch=USUAL_LIMITS)))
+    if image < usual:
+        cuts.append(f"an image is shrunk to {image:,} tokens, and not {usual:,}")
+    return [f"Memory is short, so {'; '.join(cuts)}."] if cuts else []
 
 
 def _pool_shortfall(layout: Layout) -> int:

@@ -57,8 +57,8 @@ def _shorter_contexts(problem: Problem) -> list[Changes]:
     tries: list[Changes] = []
     for context in (context for context in _CONTEXTS if least <= context < wanted):
         room = context - _LEAST_TEXT_TOKENS
-        # An image at the old budget would no longer fit the context.
-        smaller = {"max_image_tokens": room} if problem.image_tokens(wanted) > room else {}
+        # An image at the user's budget would no longer fit the context.
+        smaller = {"max_image_tokens": room} if (problem.options.max_image_tokens or 0) > room else {}
         tries.append({"context": context} | smaller)
     return tries
 

@@ -1,13 +1,14 @@
-"""Choosing a layout: one device if it fits, else several cards, and the host only on request."""
+"""Choosing a layout: one device if it fits, else several, else smaller batches; the host on request."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from vlplat.placement.device_map import read_device_map
 from vlplat.placement.engine_memory import check_division
 from vlplat.placement.layout import SHORTEST_CONTEXT, Layout, Problem, spread_over, whole_on
-from vlplat.placement.limits import BLOCK_SIZE
+from vlplat.placement.limits import BLOCK_SIZE, SMALLER_LIMITS
 from vlplat.protocol.errors import VlplatError, launch_error
 from vlplat.protocol.placement import EMBEDDINGS, HEAD, HOST
 
@@ -62,7 +63,15 @@ def allowed_cards(problem: Problem) -> list[str]:
 
 
 def _arrangements(problem: Problem, wanted: int) -> Iterator[Arrangement]:
-    """In order of preference."""
+    """In order of preference. Smaller batches and images cost less than layers on the CPU do."""
+    variants = [problem, *(replace(problem, batch=limits) for limits in SMALLER_LIMITS)]
+    for variant in variants:
+        yield from _unspilt(variant, wanted)
+    for variant in variants:
+        yield from _spilt(variant)
+
+
+def _unspilt(problem: Problem, wanted: int) -> Iterator[Arrangement]:
     if problem.options.device_map is not None:
         yield partial(Layout, problem, _users_map(problem))
         return
@@ -79,8 +88,15 @@ def _arrangements(problem: Problem, wanted: int) -> Iterator[Arrangement]:
     enough = next((count for count in counts if spread_over(problem, cards[:count], wanted).fits), None)
     for count in [enough] if enough else reversed(counts):
         yield partial(spread_over, problem, cards[:count])
-    if problem.model.spills and (problem.options.cpu_spill or HOST in problem.options.devices.split(",")):
-        for spilt in range(1, len(problem.model.layers) + 1):
+
+
+def _spilt(problem: Problem) -> Iterator[Arrangement]:
+    model, options = problem.model, problem.options
+    if options.device_map is not None or options.tp > 1 or not (model.splits and model.spills):
+        return
+    cards = [name for name in allowed_cards(problem) if name != "mps"]
+    if cards and (options.cpu_spill or HOST in options.devices.split(",")):
+        for spilt in range(1, len(model.layers) + 1):
             yield partial(spread_over, problem, cards, spilt=spilt)
 
 

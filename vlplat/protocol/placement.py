@@ -35,6 +35,7 @@ class Device(BaseModel):
     free_bytes: int  # what a new model could have: other models' reservations are taken off
     has_bfloat16: bool = True
     has_float8: bool = True
+    capability: tuple[int, int] | None = None  # CUDA's compute capability
     uuid: str | None = None
     models: dict[str, int] = {}  # the bytes that each has reserved
 
@@ -68,6 +69,7 @@ class Plan(BaseModel):
     family: str
     backend: str
     dtype: Dtype
+    vision_dtype: Dtype | None = None  # None is that of its device
     weights_bytes: int
     device_map: dict[str, str]
     devices: list[DeviceUse]
@@ -76,6 +78,11 @@ class Plan(BaseModel):
     image_tokens: int  # of the largest image at the budget
     request_tokens: int  # of a request with one such image
     concurrent_requests: int
+    # What the replica keeps to. The defaults stand for a server that does not say.
+    max_running_requests: int = 256
+    max_step_tokens: int = 256
+    default_image_tokens: int = 4096  # one image's limit, where no budget is given
+    feature_cache_bytes: int = 0
     short_bytes: int = 0
     refusal: str | None = None
     remedies: list[Remedy] = []

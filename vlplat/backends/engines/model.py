@@ -54,7 +54,7 @@ class EngineModel(LoadedModel):
 
         decoders = DecoderPool(IMAGE_WORKERS, on_wait=pulse.beat)
         budget = engine.options.max_image_tokens
-        self._intake = Intake(name, engine.footprint, plan.context_length, budget, decoders)
+        self._intake = Intake(name, engine.footprint, plan, budget, decoders)
         self._pictures = Pictures(decoders, self._count_picture)
         self._bare_tokens = self._count(_asking_about())
         self._intake.least_tokens = self._pictures.least_tokens()

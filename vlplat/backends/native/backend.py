@@ -19,8 +19,7 @@ from vlplat.backends.native.engine import Engine
 from vlplat.backends.native.runner import Runner
 from vlplat.backends.native.selection import choose_kernels
 from vlplat.models.sizes import Sizes, blueprint_sizes
-from vlplat.placement.limits import BLOCK_SIZE, CARD_STEP_TOKENS, HOST_STEP_TOKENS
-from vlplat.placement.memory import feature_cache_bytes
+from vlplat.placement.limits import BLOCK_SIZE
 from vlplat.protocol import features
 
 
@@ -66,13 +65,11 @@ class NativeBackend(Backend):
         system.release_freed_memory()
 
         blocks = plan.kv_cache_tokens // BLOCK_SIZE
-        feature_bytes = feature_cache_bytes(setup.footprint, plan.context_length, sites.vision.dtype.itemsize)
-        on_host = any(site.device.type == "cpu" for site in sites.layers)
         self._engine = Engine(
-            Runner(decoder, blocks, BLOCK_SIZE),
-            Encoder(ends, sites.vision, feature_bytes),
+            Runner(decoder, blocks, BLOCK_SIZE, plan.max_running_requests),
+            Encoder(ends, sites.vision, plan.feature_cache_bytes),
             BlockPool(blocks),
-            HOST_STEP_TOKENS if on_host else CARD_STEP_TOKENS,
+            plan.max_step_tokens,
             setup.emit,
         )
         # Only now, since the runner checks kernels too.

@@ -13,7 +13,6 @@ from vlplat.backends.native.runner import Runner
 from vlplat.backends.native.scheduler import Chunk, Scheduler
 from vlplat.backends.native.sequence import ImageSpan, Sequence
 from vlplat.backends.sampler import Choice
-from vlplat.placement.limits import MAX_RUNNING
 from vlplat.protocol.chat import Events, Failed
 
 logger = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ class Engine:
         emit: Callable[[Events], None],
     ) -> None:
         self._runner, self._encoder, self._emit = runner, encoder, emit
-        self._scheduler = Scheduler(pool, token_budget, MAX_RUNNING, self._has_features)
+        self._scheduler = Scheduler(pool, token_budget, runner.max_running, self._has_features)
         self._requests: dict[str, Request] = {}
         self._steps = 0
 
@@ -88,6 +87,7 @@ class Engine:
         try:
             choices = self._choose(chunks)
         except Exception as error:  # noqa: BLE001 (the request is told)
+            hardware.stop_if_gpu_lost()
             smaller = _halves(chunks, hardware.is_out_of_memory(error))
             if not smaller:
                 self._fail([chunks[0].sequence.id], error, "Running the model")
@@ -161,6 +161,7 @@ class Engine:
     def _fail(self, request_ids: Iterable[str], error: Exception, doing: str) -> None:
         request_ids = list(request_ids)
         logger.error("%s failed for %s", doing, ", ".join(request_ids), exc_info=error)
+        hardware.stop_if_gpu_lost()
         for request_id in request_ids:
             self.drop(request_id)
         self._emit(

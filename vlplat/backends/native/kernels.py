@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.nn import functional
 
+from vlplat.backends import hardware
 from vlplat.backends.native import int4
 from vlplat.backends.native.attention import PagedAttention
 from vlplat.backends.native.int8 import Int8Linear
@@ -24,6 +25,7 @@ from vlplat.models.sites import Site
 from vlplat.models.weights.layers import LayerWeights
 from vlplat.models.weights.projection import Int4Matrix, Int8Matrix, Projection, Weight, fuse
 from vlplat.models.weights.rounding import round_to_int4, round_to_int8
+from vlplat.protocol.errors import launch_error
 from vlplat.protocol.models import Quantize
 
 if TYPE_CHECKING:
@@ -70,12 +72,12 @@ class Kernels:
         """Where one step's tokens write to and read from the cache, for this site's layers."""
         return PagedAttention(chunks, block_size, self.device, self.dtype)
 
-    def chooser(self, vocabulary: int) -> Chooser:
+    def chooser(self, vocabulary: int, max_running: int) -> Chooser:
         """What picks tokens from this site's logits."""
         return choose_on_host
 
     def graphs(
-        self, decoder: "Decoder", caches: list[torch.Tensor], block_size: int
+        self, decoder: "Decoder", caches: list[torch.Tensor], block_size: int, max_running: int
     ) -> "DecodeGraphs | None":
         """Decoding steps to replay, where the device can record them."""
         return None
@@ -175,6 +177,11 @@ class Kernels:
         except Exception as error:
             logger.warning("The %s kernel failed its check", name, exc_info=True)
             cause = "".join(f"{type(error).__name__}: {error}".splitlines()[:1])
+            if hardware.gpu_fault():
+                raise launch_error(
+                    f"The {name} kernel failed its check ({cause}), and left {self.device} unusable to this "
+                    "process. Launch with --backend transformers, which does without it."
+                ) from error
             self.notices.append(f"The {name} kernel failed its check ({cause}), so a slower one is used.")
             return False
         return True

@@ -14,12 +14,12 @@ from vlplat.backends.native.scheduler import Chunk
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, blocks: int, block_size: int) -> None:
+    def __init__(self, decoder: Decoder, blocks: int, block_size: int, max_running: int) -> None:
         self._decoder, self._block_size = decoder, block_size
-        self.spec = decoder.spec
+        self.spec, self.max_running = decoder.spec, max_running
         self._caches = decoder.new_cache(blocks * block_size)
-        self.choose = decoder.head_kernels.chooser(self.spec.vocabulary)
-        self._graphs = decoder.head_kernels.graphs(decoder, self._caches, block_size)
+        self.choose = decoder.head_kernels.chooser(self.spec.vocabulary, max_running)
+        self._graphs = decoder.head_kernels.graphs(decoder, self._caches, block_size, max_running)
 
     def run(self, chunks: Sequence[Chunk], requests: Mapping[str, Request]) -> tuple[list[str], torch.Tensor]:
         """The sequences that reached their last token, and a row of logits for each.

@@ -105,7 +105,10 @@ class Session:
         except Aborted:
             pass
         except Exception as error:  # noqa: BLE001 (the replica raises it)
-            self._pipe.send(error=describe(error))
+            description = describe(error)
+            if self._model.device.type == "cuda":  # after a sticky error this raises, and ends the replica
+                torch.cuda.synchronize(self._model.device)
+            self._pipe.send(error=description)
             return
         self._pipe.send(steps=self._steps)
 

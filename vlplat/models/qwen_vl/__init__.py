@@ -39,6 +39,9 @@ class QwenVL(Family):
         sys.modules["transformers"].__dict__.setdefault("Qwen2_5_VLImageProcessor", merged)
         return super().prompter(checkpoint, template)
 
+    def vision_overflows_float16(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.model_type == "qwen2_5_vl"  # in its last block, on large images
+
     def fit_image(self, prompter: ProcessorPrompter, picture: Image, limit: int, alone: bool) -> Tensors:
         processor = prompter.processor.image_processor
         token_pixels = (processor.patch_size * processor.merge_size) ** 2

@@ -23,6 +23,8 @@ from vlplat.models.text.tokenizer import Tokenizer, sentencepiece_bytes
 from vlplat.protocol.errors import VlplatError, launch_error
 
 _Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
+# SentencePiece refuses a piece with a null in it, as InternLM2 has. This noncharacter stands in.
+_NULL = "\U0010fffe"
 _LONGEST_RUN = 50_000  # tiktoken's pattern overflows its stack on much more whitespace than this
 
 
@@ -83,6 +85,9 @@ class SentencePieceTokenizer(SplitTokenizer):
         for id_ in self.control_ids:
             if id_ < len(model.pieces) and model.pieces[id_].type != _Piece.UNKNOWN:
                 model.pieces[id_].type = _Piece.CONTROL
+        self._null = _NULL if any("\0" in piece.piece for piece in model.pieces) else "\0"
+        for piece in model.pieces:
+            piece.piece = piece.piece.replace("\0", self._null)
         self._first = self._later = SentencePieceProcessor(model_proto=model.SerializeToString())
         if settings.get("legacy") is False:  # Llama's class then puts a space before the first part alone
             model.normalizer_spec.add_dummy_prefix = False
@@ -91,11 +96,14 @@ class SentencePieceTokenizer(SplitTokenizer):
             self.bos_ids = [self.ids[named["bos_token"]]]
 
     def encode_plain(self, text: str, first: bool) -> list[int]:
-        [ids] = (self._first if first else self._later).encode([text], num_threads=1)
+        processor = self._first if first else self._later
+        [ids] = processor.encode([text.replace("\0", self._null)], num_threads=1)
         return list(ids)
 
     def piece_bytes(self, token_id: int) -> bytes:
-        return sentencepiece_bytes(self._first.id_to_piece(token_id)) if token_id < len(self._first) else b""
+        if token_id >= len(self._first):
+            return b""
+        return sentencepiece_bytes(self._first.id_to_piece(token_id).replace(self._null, "\0"))
 
 
 class TiktokenTokenizer(SplitTokenizer):

@@ -25,12 +25,18 @@ class DecodeGraphs:
     """A graph for each bucket of batch sizes. All read one buffer, and write one tensor of logits."""
 
     def __init__(
-        self, decoder: Decoder, caches: list[torch.Tensor], block_size: int, record: Callable[[Work], Work]
+        self,
+        decoder: Decoder,
+        caches: list[torch.Tensor],
+        block_size: int,
+        record: Callable[[Work], Work],
+        max_running: int,
     ) -> None:
         spec, site = decoder.spec, decoder.sites.head
         self._decoder, self._caches, self._block_size = decoder, caches, block_size
         self._heads = Heads(spec.heads, spec.kv_heads, spec.head_dim)
-        self._buckets = [rows for rows in BUCKETS if rows * block_size <= len(caches[0])]  # a block for each
+        max_running = min(max_running, len(caches[0]) // block_size)  # each takes a block
+        self._buckets = [rows for rows in BUCKETS if rows <= max_running]
         most = self._buckets[-1]
         size = len(pack(self._parts([], None, most))) + GRAPH_BLOCKS
         self._inputs = torch.zeros(size, dtype=torch.int64, device=site.device)

@@ -11,6 +11,7 @@ import torch
 from vlplat.backends.native.cuda import attention, capture, sampling
 from vlplat.backends.native.cuda.attention import Heads, TritonAttention
 from vlplat.backends.native.cuda.graphs import DecodeGraphs
+from vlplat.backends.native.cuda.toolchain import missing_build_tools
 from vlplat.backends.native.decoder import Decoder
 from vlplat.backends.native.kernels import Kernels
 from vlplat.backends.native.layer import LayerFunction
@@ -24,6 +25,8 @@ from vlplat.protocol.models import Quantize
 
 T = TypeVar("T")
 
+LEAST_CAPABILITY = (8, 0)  # for Triton
+
 
 class CudaKernels(Kernels):
     def __init__(self, site: Site, quantize: Quantize | None = None) -> None:
@@ -33,23 +36,28 @@ class CudaKernels(Kernels):
 
     def layer(self, spec: DecoderSpec, weights: LayerWeights) -> LayerFunction:
         if self._first_layer.acquire(blocking=False):  # never released: one loader checks, and others go on
-            self._heads = self._checked("Triton attention", partial(self._check_attention, spec))
+            self.choose_attention(Heads(spec.heads, spec.kv_heads, spec.head_dim))
         return super().layer(spec, weights)
+
+    def choose_attention(self, heads: Heads) -> None:
+        self._heads = self._checked("Triton attention", partial(self._check_attention, heads))
 
     def attention(self, chunks: Sequence[Chunk], block_size: int) -> object:
         if self._heads is None:
             return super().attention(chunks, block_size)
         return TritonAttention.of(chunks, block_size, self._heads, self.device)
 
-    def chooser(self, vocabulary: int) -> Chooser:
+    def chooser(self, vocabulary: int, max_running: int) -> Chooser:
         def make() -> Chooser:
-            chooser = sampling.CardChooser(vocabulary, self.device)
+            chooser = sampling.CardChooser(vocabulary, self.device, max_running)
             sampling.check(chooser, vocabulary, self.device, self.dtype)
             return chooser
 
-        return self._checked("CUDA sampling", make) or super().chooser(vocabulary)
+        return self._checked("CUDA sampling", make) or super().chooser(vocabulary, max_running)
 
-    def graphs(self, decoder: Decoder, caches: list[torch.Tensor], block_size: int) -> DecodeGraphs | None:
+    def graphs(
+        self, decoder: Decoder, caches: list[torch.Tensor], block_size: int, max_running: int
+    ) -> DecodeGraphs | None:
         sites = decoder.sites
         if len({sites.embeddings, *sites.layers, sites.head}) > 1:
             self.notices.append("The decoder is on several devices, so it decodes without CUDA graphs.")
@@ -60,18 +68,20 @@ class CudaKernels(Kernels):
 
         @torch.inference_mode()
         def make() -> DecodeGraphs:
-            graphs = DecodeGraphs(decoder, caches, block_size, capture.Recorder(self.device))
+            graphs = DecodeGraphs(decoder, caches, block_size, capture.Recorder(self.device), max_running)
             graphs.check()
             return graphs
 
         return self._checked("CUDA graphs", make)
 
-    def _check_attention(self, spec: DecoderSpec) -> Heads:
+    def _check_attention(self, heads: Heads) -> Heads:
         """With the model's own heads, which also compiles all that its steps will launch."""
         import_module("triton")
-        if self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) < (8, 0):
-            raise RuntimeError("it needs a card of compute capability 8.0 or more")
-        heads = Heads(spec.heads, spec.kv_heads, spec.head_dim)
+        if self.device.type == "cuda":
+            if torch.cuda.get_device_capability(self.device) < LEAST_CAPABILITY:
+                raise RuntimeError("it needs a GPU of compute capability 8.0 or more")
+            if missing := missing_build_tools():
+                raise RuntimeError(missing)
         attention.check(heads, BLOCK_SIZE, self.device, self.dtype)
         return heads
 

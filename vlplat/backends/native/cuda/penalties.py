@@ -8,7 +8,6 @@ import torch
 
 from vlplat.backends.native.upload import upload
 from vlplat.backends.tally import Tally
-from vlplat.placement.limits import MAX_RUNNING
 
 _MOST = 2**15 - 1
 
@@ -16,8 +15,8 @@ _MOST = 2**15 - 1
 class PenaltyTable:
     """A row for each tally: 0 for a token that it lacks, else its count plus 1. A step sends the changes."""
 
-    def __init__(self, vocabulary: int, device: torch.device) -> None:
-        self.marks = torch.zeros(MAX_RUNNING, vocabulary, dtype=torch.int16, device=device)
+    def __init__(self, vocabulary: int, device: torch.device, rows: int) -> None:
+        self.marks = torch.zeros(rows, vocabulary, dtype=torch.int16, device=device)
         self._held: WeakKeyDictionary[Tally, tuple[int, int]] = WeakKeyDictionary()  # its row, and its length
 
     def update(self, tallies: Sequence[Tally]) -> dict[Tally, int]:

@@ -19,10 +19,10 @@ from vlplat.protocol.chat import Sampling
 class CardChooser:
     """`choose_on_host`'s equal. An option that a row lacks takes the value that changes nothing."""
 
-    def __init__(self, vocabulary: int, device: torch.device) -> None:
+    def __init__(self, vocabulary: int, device: torch.device, max_running: int) -> None:
         self._device = device
         self._ids = torch.arange(vocabulary, dtype=torch.int32, device=device)
-        self._table = PenaltyTable(vocabulary, device)
+        self._table = PenaltyTable(vocabulary, device, max_running)
 
     def __call__(self, draws: Sequence[Draw], logits: torch.Tensor) -> list[Choice | None]:
         results = self.results(draws, logits).tolist()  # the one place where a step waits for the card
