@@ -9,8 +9,10 @@ import pytest
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 # These go first, so that no process is left to finish one alone.
 LONGEST_FILES = {
+    "test_families",
     "test_lifecycle",
     "test_llamacpp",
+    "test_pull",
     "test_real_smolvlm",
     "test_remote_code",
     "test_reset",

@@ -56,7 +56,7 @@ def test_native_matches_alone_and_from_a_warm_cache(kind, tiny, expected):
 
 @pytest.mark.parametrize("kind", NATIVE)
 def test_native_matches_in_a_batch_with_chunked_prefill(kind, tiny, expected, monkeypatch):
-    monkeypatch.setattr("vlplat.backends.native.backend.HOST_STEP_TOKENS", 23)
+    monkeypatch.setattr("vlplat.placement.limits.HOST_STEP_TOKENS", 23)
     monkeypatch.setattr("vlplat.backends.native.engine.ENCODER_SLICE_SECONDS", 0)
     with LocalModel(tiny(kind)) as model:
         results = model.together(*(request(*chat) for chat in CHATS))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from tests.support.hardware import GIB, card, fake_driver
+from tests.support.hardware import GIB, card, fake_driver, python_path
 from tests.support.hubs import hub
 from tests.support.photos import photo, user
 from tests.support.server import Site
@@ -107,6 +107,18 @@ def test_qwen_vl_chat_on_a_12_gib_card_is_refused_before_a_weight_is_fetched(sha
     assert not [path for path in fake.paths if path.endswith(".bin")]
     for words in ("GiB short", "18.0 GiB of weights", "has 12.0 GiB free", "--model qwen-vl-chat:int4"):
         assert words in message
+
+
+@pytest.mark.skipif(not (torch.version.cuda or "").startswith("13"), reason="it needs torch for CUDA 13")
+def test_old_driver_is_refused_alike_by_plan_launch_and_doctor_before_a_weight_is_fetched(tiny, tmp_path):
+    driver = python_path(fake_driver(tmp_path / "driver", card(24, cuda=12040)))
+    with hub(tiny("llava")) as fake, Site(tmp_path / "home", HF_ENDPOINT=fake.url, **driver) as site:
+        launched = site.run("launch", "--model", "acme/tiny", ok=False).stderr
+        planned = site.run("plan", "--model", "acme/tiny", ok=False).stderr
+        report = site.run("doctor", ok=False).stdout
+    assert fake.fetches == []
+    assert planned.strip() in launched
+    assert all("driver 580" in text and " install " in text for text in (planned, report))
 
 
 def test_doctor_reports_versions_devices_kernels_and_models(site):

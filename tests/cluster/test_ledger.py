@@ -70,8 +70,8 @@ def test_card_that_this_torch_cannot_use_is_passed_over_with_a_notice(shared):
     machine.model.device_types = ["cpu"]
     [plan] = machine.launch_at_once(1)
     assert set(plan.device_map.values()) == {"cpu"}
-    assert "torch cannot use cuda:0" in plan.notices[0]
-    with pytest.raises(VlplatError, match=r"has no cuda:0.*torch cannot use cuda:0"):
+    assert "cannot use cuda:0. This build of torch" in plan.notices[0]
+    with pytest.raises(VlplatError, match=r"has no cuda:0.*cannot use cuda:0"):
         asyncio.run(machine.ledger.plan(machine.model, LaunchOptions(devices="cuda:0")))
 
 

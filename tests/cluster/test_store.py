@@ -27,6 +27,8 @@ def test_released_format_opens_whole(tmp_path, dump):
         True,
     )
     assert (model.launch.options.kv_cache, model.launch.options.pins) == (2**30, ("timm",))
+    pinned = ("v2", "c" * 40) if dump.stem >= "state-3" else (None, None)
+    assert (model.launch.options.revision, model.commit) == pinned
     assert opened.workers() == {"host-0"}
     if dump.stem != "state-1":
         assert Keyring(opened).roles() == {hash_key(b"vlplat-key-" + b"a" * 43): "admin"}

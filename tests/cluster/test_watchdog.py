@@ -24,3 +24,9 @@ def test_memory_must_stay_over_the_plan_and_have_grown():
     sizes = [50, *[200] * 4, 60, *[200] * 5]
     assert [watchdog.has_outgrown(size, 100) for size in sizes] == [False] * 10 + [True]
     assert not any(underrated.has_outgrown(200, 100) for _ in range(20))
+
+
+def test_cudas_libraries_may_take_more_of_the_host_than_the_plan_but_a_leak_is_still_caught():
+    watchdog = Watchdog(15, float)
+    assert not any(watchdog.has_outgrown(size, 100, uses_cuda=True) for size in [150, *[240] * 20])
+    assert any(watchdog.has_outgrown(260, 100, uses_cuda=True) for _ in range(5))

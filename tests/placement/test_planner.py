@@ -22,6 +22,8 @@ QWEN, QWEN_INT4, LLAVA = "Qwen--Qwen-VL-Chat", "Qwen--Qwen-VL-Chat-Int4", "llava
 LARGE, SMALL, QWEN_7B = "OpenGVLab--InternVL3-38B", "OpenGVLab--InternVL3-2B", "Qwen--Qwen2.5-VL-7B-Instruct"
 OTHERS = ["OpenGVLab--InternVL2-1B", "OpenGVLab--InternVL2_5-8B-MPO", "Qwen--Qwen2-VL-2B-Instruct-AWQ"]
 OTHERS += ["Qwen--Qwen3-VL-4B-Instruct", "Qwen--Qwen3.5-9B"]
+QWEN3_VL_2B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}
+QWEN3_VL_2B |= {"num_attention_heads": 16}
 
 
 @pytest.fixture
@@ -153,6 +155,27 @@ def test_pool_is_sixteen_contexts_within_a_share_of_what_is_free(plan):
     assert sized.concurrent_requests == sized.kv_cache_tokens // (13 * 256 + 512)
     assert "--kv-cache gives 16.0 MiB" in plan(SMALL, "cuda:0=80GiB", kv_cache="16MiB").refusal
     assert "Leave out --kv-cache" in plan(SMALL, "cuda:0=8GiB", kv_cache="8GiB").refusal
+
+
+def test_small_gpu_gets_smaller_batches_and_images_and_a_large_one_keeps_room(shared, tmp_path):
+    shutil.copy(shared / "checkpoints" / "Qwen--Qwen3-VL-4B-Instruct" / "config.json", tmp_path)
+    change_json(tmp_path / "config.json", lambda config: config["text_config"].update(QWEN3_VL_2B))
+    small, large = plan_for(tmp_path, "cuda:0=5.5GiB"), plan_for(tmp_path, "cuda:0=79GiB")
+    assert small.fits and small.weights_bytes > 3.9 * GIB
+    assert (small.max_running_requests, small.default_image_tokens) == (8, 1024)
+    assert "at most 8 requests" in small.notices[-1] and "shrunk to 1,024 tokens" in small.notices[-1]
+    assert (large.max_running_requests, large.default_image_tokens, large.notices) == (256, 4096, [])
+    assert large.devices[0].headroom_bytes > 48 * GIB
+
+
+def test_default_image_leaves_room_for_its_question(plan):
+    assert plan(QWEN_7B, "cuda:0=80GiB", context=4096).default_image_tokens == 4096 - 512
+
+
+def test_tower_that_overflows_float16_is_planned_in_float32(plan):
+    half, brain = (plan(QWEN_7B, "cuda:0=80GiB", dtype=dtype) for dtype in ("float16", "bfloat16"))
+    assert (half.vision_dtype, brain.vision_dtype) == ("float32", "bfloat16")
+    assert half.weights_bytes - brain.weights_bytes == pytest.approx(1.26 * GIB, rel=0.01)
 
 
 def test_dtype_follows_the_hardware(shared):

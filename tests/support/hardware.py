@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -36,3 +37,11 @@ def fake_driver(folder, *cards):
     shutil.copy(Path(__file__).with_name("fake_nvml.py"), folder / "pynvml.py")
     (folder / "cards.json").write_text(json.dumps(cards))
     return folder
+
+
+def python_path(folder):
+    """The variable, with `folder` before what it has."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
+SIMULATED_GPU = python_path(Path(__file__).with_name("simulated_gpu"))

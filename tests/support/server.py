@@ -1,6 +1,7 @@
 """A real server, driven through the real command."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,7 +12,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-VLPLAT = str(Path(sys.executable).with_name("vlplat"))
+# Beside this Python, or on PATH where it is installed apart, as in the GPU bundle.
+VLPLAT = shutil.which("vlplat", path=Path(sys.executable).parent) or shutil.which("vlplat")
 
 
 def free_port():

@@ -60,7 +60,7 @@ def _parse(architecture: str) -> tuple[str, tuple[int, int], str]:
 
 
 def _runs(capability: tuple[int, int], kind: str, version: tuple[int, int], suffix: str) -> bool:
-    """Machine code runs on later GPUs of its major version, and PTX on all later ones, unless it has a suffix."""
+    """Machine code runs on later GPUs of its major version, and plain PTX on all later ones."""
     if suffix == "a":
         return capability == version
     return capability >= version and (capability[0] == version[0] or (kind == "compute" and not suffix))

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -14,11 +15,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tests.support.local import LocalModel, assert_same, request, says
 from tests.support.photos import photo
+from vlplat.backends import hardware
 from vlplat.backends.native import backend
-from vlplat.backends.native.cuda import attention, capture, graphs, penalties, sampling
+from vlplat.backends.native.cuda import attention, capture, graphs, sampling
 from vlplat.backends.native.cuda.kernels import CudaKernels
+from vlplat.backends.native.cuda.toolchain import missing_build_tools
 from vlplat.backends.sampler import Draw, Sampler, choose_on_host
 from vlplat.protocol.chat import Sampling
+from vlplat.protocol.errors import VlplatError
 
 HOST = torch.device("cpu")
 INTERPRETS = bool(os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"))
@@ -121,6 +125,25 @@ def test_missing_triton_and_wrong_sampling_are_notices_and_the_model_still_answe
         assert_same(model.ask(says("Hi")), expected)
 
 
+def test_check_that_breaks_the_gpu_fails_the_launch_with_a_way_out(tiny, as_card, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(hardware, "gpu_fault", lambda: "an illegal memory access")
+    with pytest.raises(VlplatError, match=r"Triton attention kernel failed.*--backend transformers"):
+        as_card(tiny("qwen3_vl"), None)
+
+
+def test_triton_names_the_build_tools_that_it_lacks(monkeypatch, tmp_path):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: tmp_path)
+    assert re.search(r"no C compiler.*apt install gcc.*no Python.h.*-dev", missing_build_tools())
+    (tmp_path / "Python.h").touch()
+    (tmp_path / "gcc").touch(0o755)
+    assert missing_build_tools() is None
+    monkeypatch.setenv("CC", "gcc-99")
+    assert "'gcc-99', which CC names" in missing_build_tools()
+
+
 def random_draw(rng, vocabulary):
     options = {
         "temperature": [0, 0.4, 1, 1.7],
@@ -140,11 +163,10 @@ def random_draw(rng, vocabulary):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_rows_chosen_together_get_what_each_would_alone(monkeypatch, device, dtype):
-    monkeypatch.setattr(penalties, "MAX_RUNNING", 24)  # so that requests lose their rows, and come back
+def test_rows_chosen_together_get_what_each_would_alone(device, dtype):
     rng, generator = random.Random(0), torch.Generator().manual_seed(0)
     chooser, everyone = (
-        sampling.CardChooser(701, torch.device(device)),
+        sampling.CardChooser(701, torch.device(device), 24),  # so requests lose their rows, and come back
         [random_draw(rng, 701) for _ in range(60)],
     )
     usual = 2 * torch.randn(701, generator=generator)  # the same tokens keep coming, so penalties decide
@@ -170,5 +192,5 @@ def test_choosing_reads_nothing_from_the_card_until_its_few_results():
     draws = [random_draw(rng, 701) for _ in range(16)]
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         logits = torch.empty(16, 701, dtype=torch.bfloat16, device="cuda:1")
-        results = sampling.CardChooser(701, logits.device).results(draws, logits)
+        results = sampling.CardChooser(701, logits.device, 16).results(draws, logits)
     assert mode.is_our_fake(results) and (results.shape, results.device) == ((16, 9), logits.device)

@@ -83,7 +83,7 @@ def test_abort_leaves_a_shared_image_to_the_request_that_remains(model):
 
 def test_features_too_large_for_the_cache_still_reach_their_request(tiny, model, monkeypatch):
     [expected] = finish(model, add(model, CAT, CUP, "Compare."))
-    monkeypatch.setattr("vlplat.placement.limits.FEATURE_CACHE_BYTES", 100)
+    monkeypatch.setattr("vlplat.placement.memory.Costs.feature_cache_bytes", 100)
     with LocalModel(tiny("qwen3_vl")) as starved:
         assert starved.ask(says(CAT, CUP, "Compare.")).ids == expected.ids
 

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import sentencepiece
+from sentencepiece import sentencepiece_model_pb2
 from transformers import AutoTokenizer
 
 from tests.support import original
@@ -30,6 +31,16 @@ def test_added_tokens_keep_their_ids_around_sentencepieces_own(renamed, tmp_path
         4,
     ]
     assert b"".join(map(renamed.piece_bytes, [*plain, 9999])).decode() == TEXT
+
+
+def test_vocabulary_with_a_null_piece_loads_and_uses_it(renamed, tmp_path):
+    model = sentencepiece_model_pb2.ModelProto.FromString((tmp_path / "tokenizer.model").read_bytes())
+    model.pieces[-1].piece = "\0"
+    (tmp_path / "tokenizer.model").write_bytes(model.SerializeToString())
+    tokenizer = SentencePieceTokenizer(Checkpoint(tmp_path), (), ())
+    ids = tokenizer.encode("a\0b")
+    assert ids[1] == len(model.pieces) - 1
+    assert b"".join(map(tokenizer.piece_bytes, ids)) == b"a\0b"
 
 
 def test_neither_name_of_a_control_token_can_be_typed(renamed):
