@@ -2,12 +2,16 @@ PYTHON ?= python3
 PINS ?=
 WHICH := not slow
 BIN := .venv/bin
+RUNNABLE := .venv/.runnable
 READY := .venv/.installed
-KERNELS := vlplat/backends/native/cpu
+UV := .venv/bin/uv
+SOURCES := pyproject.toml $(wildcard vlplat/backends/native/cpu/*.h vlplat/backends/native/cpu/*.cpp)
+# As pip does. uv's own certificates fail behind a company's proxy.
+export UV_SYSTEM_CERTS ?= 1
 
-.PHONY: run test test-slow lint gpu docs
+.PHONY: run test test-slow test-matrix test-matrix-quick lint gpu gpu-bundle docs
 
-run: $(READY)
+run: $(RUNNABLE)
 	$(BIN)/vlplat launch --model smolvlm
 	$(BIN)/vlplat chat smolvlm --image docs/cat.jpg --detail low "What is in this picture?"
 	@echo "The server is still running. Stop it with: $(BIN)/vlplat shutdown"
@@ -19,6 +23,13 @@ test: $(READY)
 
 test-slow: WHICH := slow
 test-slow: test
+
+test-matrix-quick: PART := quick
+test-matrix test-matrix-quick: | $(UV)
+	UV=$(UV) tools/matrix.sh newest $(PART); newest=$$?; UV=$(UV) tools/matrix.sh oldest $(PART) && exit $$newest
+
+gpu-bundle: $(READY)
+	$(BIN)/python -m tools.gpu_bundle.build
 
 gpu: $(READY)
 	$(BIN)/pytest -m gpu
@@ -35,8 +46,18 @@ lint: $(READY)
 	$(BIN)/mypy --platform darwin vlplat/system.py
 	$(BIN)/lint-imports
 
-$(READY): pyproject.toml $(wildcard $(KERNELS)/*.h $(KERNELS)/*.cpp)
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vlplat needs Python 3.11 or later: make PYTHON=python3.11")'
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and "vlplat needs Python 3.11 to 3.14: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]' $(PINS)
+	$(BIN)/pip install --quiet uv
+
+# `auto` takes the torch that suits the NVIDIA driver, or with none the build for CPUs, which is far smaller.
+$(RUNNABLE): $(SOURCES) | $(UV)
+	$(UV) pip install --python .venv --torch-backend auto --editable . || { \
+	    echo "PyTorch's own index failed, so the usual torch is installed. On Linux it takes 5 GB more."; \
+	    $(UV) pip install --python .venv --editable .; }
 	touch $@
+
+$(READY): $(SOURCES) | $(UV)
+	$(BIN)/pip install --editable '.[dev]' $(PINS)
+	touch $(RUNNABLE) $@

@@ -1,6 +1,7 @@
 """Compiles the CPU kernels into the package. Without them it still installs, and runs on plain torch."""
 
 import runpy
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -16,4 +17,6 @@ class KernelsHook(BuildHookInterface):
             self.app.display_warning(f"{error}\nvlplat is installed without them.")
             return
         build_data["artifacts"] += [path.relative_to(self.root).as_posix() for path in built]
-        build_data |= {"pure_python": False, "infer_tag": True}
+        # They are loaded through ctypes, so they suit any Python.
+        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        build_data |= {"pure_python": False, "tag": f"py3-none-{platform}"}

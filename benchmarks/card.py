@@ -31,7 +31,6 @@ QUESTION = "Describe this picture."
 TEXT = {
     "hidden_size": 3584,
     "intermediate_size": 18944,
-    "num_hidden_layers": 28,
     "num_attention_heads": 28,
     "num_key_value_heads": 4,
     "vocab_size": 152064,
@@ -55,14 +54,17 @@ Timer = Callable[[int, int], tuple[float, float]]
 _seeds = itertools.count()
 
 
-def write_checkpoint(folder: Path, device: str, is_tiny: bool) -> None:
+def write_checkpoint(folder: Path, device: str, is_tiny: bool, layers: int = 28) -> None:
     """The tests' small tokenizer stands in for Qwen's."""
     config, processor = tiny.recipe("qwen2_5_vl")
     if not is_tiny:
         ids = {name: value for name, value in config.to_dict().items() if name.endswith("_token_id")}
         no_ids = {"bos_token_id": None, "eos_token_id": None}
         config = Qwen2_5_VLConfig(
-            text_config=TEXT | no_ids, vision_config=VISION, tie_word_embeddings=False, **ids
+            text_config=TEXT | no_ids | {"num_hidden_layers": layers},
+            vision_config=VISION,
+            tie_word_embeddings=False,
+            **ids,
         )
     torch.manual_seed(0)
     with torch.device(device):
@@ -163,6 +165,7 @@ def main() -> None:
         release_memory()
         with LocalModel(folder, devices=device, context=4096) as model:
             loaded, (decode, _, crowd) = model.runtime.loaded, measure(ours(model), *load)
+        print(f"vlplat: {decode:,.1f} tokens a second for one stream, and {crowd:,.1f} for all", flush=True)
         del model
         release_memory()
         their_decode, in_turn, batched = measure(theirs(folder, device, loaded.dtype), *load)

@@ -36,7 +36,7 @@ def run(tiny, tmp_path_factory):
     scripts = Path(VLPLAT).parent
     # make is told to use the environment that these tests run in.
     with Site(
-        home, PATH=f"{scripts}{os.pathsep}{os.environ['PATH']}", MAKEFLAGS=f"READY= BIN={scripts}"
+        home, PATH=f"{scripts}{os.pathsep}{os.environ['PATH']}", MAKEFLAGS=f"RUNNABLE= BIN={scripts}"
     ) as site:
 
         def run(language, code):

@@ -65,3 +65,10 @@ def test_usable_cores_keep_within_the_affinity_and_the_quota(tmp_path, monkeypat
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert system.usable_cores(tmp_path) == cores
+
+
+def test_on_windows_a_venvs_launcher_is_gone_round(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr(sys, "_base_executable", "base.exe")
+    assert system.python_module("m")[0] == "base.exe"
+    assert system.python_environment()["__PYVENV_LAUNCHER__"] == sys.executable

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 
+from benchmarks.card import release_memory, write_checkpoint
 from tests.support.local import LocalModel, Oracle, assert_same, request, says
 from tests.support.photos import photo
 from tests.support.quantize import quantize
@@ -55,10 +56,11 @@ def test_int4_kernel_passes_its_check(tiny, tmp_path):
         assert len(model.ask(*CHAT).ids) == 12
 
 
-def test_peak_on_a_card_stays_under_the_plan(smolvlm):
-    torch.cuda.empty_cache()
+def test_peak_on_a_card_stays_under_the_plan(tmp_path):
+    write_checkpoint(tmp_path, "cuda:0", is_tiny=False, layers=2)
+    release_memory()
     torch.cuda.reset_peak_memory_stats()
-    with LocalModel(smolvlm, devices="cuda:0", kv_cache="512MiB") as model:
+    with LocalModel(tmp_path, devices="cuda:0", context=8192, kv_cache="256MiB") as model:
         count = model.plan.concurrent_requests
         results = model.together(
             *(request(says(photo("astronaut", (900 + n, 900)), "Hi")) for n in range(count))

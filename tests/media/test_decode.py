@@ -180,3 +180,18 @@ def test_damaged_metadata_does_not_cost_the_picture():
         for exif in (b"garbage!", b"II*\0"):
             assert distance(decode(encoded(CAT, kind, exif=b"Exif\0\0" + exif)), CAT) < 6
     assert distance(decode(encoded(CAT.convert("CMYK"), "JPEG", icc_profile=b"CMYK" * 60)), CAT) < 6
+
+
+def test_video_whose_tags_are_not_utf8_is_read():
+    data = video(fade(4), "matroska").replace(b"Lavf", b"Caf\xe9")
+    assert b"Caf\xe9" in data
+    assert read(open_source(data, as_video=True), None).count == 4
+
+
+@pytest.mark.parametrize("library_call", ["av.open", "PIL.Image.open", "pypdfium2.PdfDocument"])
+def test_librarys_type_error_is_not_blamed_on_the_file(monkeypatch, library_call):
+    files = {"av": video(fade(4)), "PIL": encoded(CAT), "pypdfium2": pdf("Hi")}
+    library = library_call.partition(".")[0]
+    monkeypatch.setattr(library_call, lambda: None)  # as when a release drops an argument
+    with pytest.raises(TypeError):
+        read(open_source(files[library], as_video=library == "av"), 0)

@@ -3,9 +3,12 @@
 import base64
 import functools
 import io
+from importlib import import_module
+from pathlib import Path
 
 from PIL import Image
-from skimage import data
+
+NAMES = ("astronaut", "chelsea", "coffee", "rocket")  # chelsea is a cat
 
 
 def encoded(picture, kind="PNG", **options):
@@ -16,8 +19,11 @@ def encoded(picture, kind="PNG", **options):
 
 @functools.cache
 def photo(name, size=None):
-    """A PNG of "astronaut", "chelsea" (a cat), "coffee" or "rocket"."""
-    picture = Image.fromarray(getattr(data, name)())
+    """A PNG. The GPU bundle carries them as files, in place of scikit-image."""
+    if (carried := Path(__file__).with_name(f"{name}.png")).exists():
+        picture = Image.open(carried)
+    else:
+        picture = Image.fromarray(getattr(import_module("skimage.data"), name)())
     return encoded(picture.resize(size) if size else picture)
 
 

@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
-import uv
 from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -61,7 +60,7 @@ def ensure_environment(python: str, pins: Sequence[str], with_torch: bool = Fals
 def _build(folder: Path, python: str, pins: Sequence[str], torch: dict[str, str]) -> None:
     base = sys.executable if python == _OUR_PYTHON else python
     _run(
-        [uv.find_uv_bin(), "venv", "--no-project", "--python", base, str(folder)],
+        [sys.executable, "-m", "uv", "venv", "--no-project", "--python", base, str(folder)],
         f"Python {python} was not found, and could not be fetched",
         "Install it, or give another with --remote-python.",
     )

@@ -1,0 +1,67 @@
+"""Writes dist/gpu: all that `run.sh` needs on a Linux GPU host that has torch and no network."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support.photos import NAMES, photo
+
+ROOT, HERE = Path(__file__).parents[2], Path(__file__).parent
+BUNDLE = ROOT / "dist/gpu"
+PYTHON, GLIBC_MINOR = "3.12", 34
+MOST_BYTES = 60 * 2**20
+# Too large to carry, with what they need in turn. uv and uvloop are not used there.
+LEFT_OUT = "torch torchvision transformers tokenizers safetensors huggingface-hub numpy pillow pandas scipy"
+LEFT_OUT += " regex uv uvloop"
+TEST_TOOLS = "pytest pytest-timeout pytest-xdist"
+
+
+def run(*arguments: object) -> None:
+    subprocess.run([sys.executable, "-m", *map(str, arguments)], check=True)
+
+
+def collect_wheels(wheels: Path, scratch: Path) -> None:
+    for name, packages in (("left-out.txt", LEFT_OUT), ("tools.txt", TEST_TOOLS)):
+        (scratch / name).write_text("\n".join(packages.split()))
+    host = ["--python-version", PYTHON, "--python-platform", f"x86_64-manylinux_2_{GLIBC_MINOR}"]
+    sources = [ROOT / "pyproject.toml", scratch / "tools.txt", "--excludes", scratch / "left-out.txt"]
+    run("uv", "pip", "compile", "--quiet", *host, *sources, "--output-file", scratch / "pins.txt")
+    run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", wheels, ROOT, "docopt")  # it has no wheel
+    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, GLIBC_MINOR + 1))]
+    run(
+        *("pip", "download", "--quiet", "--no-deps", "--only-binary=:all:", "--python-version", PYTHON),
+        *(f"--platform={tag}_x86_64" for tag in tags),
+        *("--find-links", wheels, "--dest", wheels, "--requirement", scratch / "pins.txt"),
+    )
+
+
+def copy_checks() -> None:
+    tests = ROOT / "tests"
+    on_gpu = [path for path in tests.rglob("test_*.py") if "mark.gpu" in path.read_text(encoding="utf-8")]
+    support = [*(tests / "support").rglob("*.py"), tests / "__init__.py", tests / "conftest.py"]
+    others = [tests / "test_families.py", ROOT / "benchmarks/card.py", ROOT / "pyproject.toml"]
+    for path in [*on_gpu, *support, *others]:
+        (copy := BUNDLE / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)
+    for name in NAMES:
+        (BUNDLE / f"tests/support/{name}.png").write_bytes(photo(name))
+    for name in ("run.sh", "run.py"):
+        shutil.copy(HERE / name, BUNDLE)
+
+
+def main() -> None:
+    if BUNDLE.exists():
+        shutil.rmtree(BUNDLE)
+    with tempfile.TemporaryDirectory() as scratch:
+        collect_wheels(BUNDLE / "wheels", Path(scratch))
+    copy_checks()
+    sizes = [wheel.stat().st_size for wheel in (BUNDLE / "wheels").iterdir()]
+    print(f"{BUNDLE} has {len(sizes)} wheels, of {sum(sizes) / 2**20:.1f} MiB. Copy it, and run its run.sh.")
+    if sum(sizes) > MOST_BYTES:
+        sys.exit(f"That is over {MOST_BYTES // 2**20} MiB. Add a package that the host has to LEFT_OUT.")
+
+
+if __name__ == "__main__":
+    main()

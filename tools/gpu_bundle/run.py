@@ -1,0 +1,108 @@
+"""Checks vlplat on this machine's GPU, or else its CPU, and writes one report. It installs nothing."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+BUNDLE = Path(__file__).resolve().parent
+NEEDED = ("torch", "torchvision", "transformers", "pandas")
+ALL_SECONDS, ENDING_SECONDS = 560, 10
+
+
+class Stage(NamedTuple):
+    name: str
+    share: float  # of the time that is left when it begins, at most
+    arguments: list[str]
+
+
+def stages(has_gpu: bool) -> list[Stage]:
+    """The most telling first."""
+    pytest = ["pytest", "-p", "no:cacheprovider", "--tb=short", "-rfEs", "--verbose", "--no-header"]
+    files = sorted(str(path.relative_to(BUNDLE)) for path in BUNDLE.glob("tests/*/**/test_*.py"))
+    at_once = ["--numprocesses", str(min(4, os.cpu_count() or 1))]
+    small = ["--tiny", "--device", "cpu", "--clients", "4", "--tokens", "16"]
+    return [
+        Stage("each family", 0.45, [*pytest, "tests/test_families.py", "-k", "launches"]),
+        Stage("gpu tests", 0.55 if has_gpu else 0.85, [*pytest, *at_once, *files, *["-m", "gpu"] * has_gpu]),
+        Stage("benchmark", 0.9, ["benchmarks.card", *small * (not has_gpu)]),
+        Stage("doctor", 1.0, ["vlplat", "doctor"]),
+    ]
+
+
+def unpack_wheels(folder: Path) -> dict[str, str]:
+    """Gives the environment in which they are found."""
+    for wheel in BUNDLE.glob("wheels/*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(folder / "packages")
+    (command := folder / "vlplat").write_text(f'#!/bin/sh\nexec "{sys.executable}" -P -m vlplat "$@"\n')
+    command.chmod(0o755)
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return inherited | {
+        "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(folder / "packages"),
+        "PYTHONPYCACHEPREFIX": str(
+            folder / "bytecode"
+        ),  # the host's packages may be read-only, and have none
+        "PYTHONUNBUFFERED": "1",
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "VLPLAT_HOME": str(folder / "home"),
+        "TMPDIR": str(folder),
+    }
+
+
+def run_stage(stage: Stage, seconds: float, environment: dict[str, str], report: TextIO) -> str:
+    command = [sys.executable, "-m", *stage.arguments]
+    process = subprocess.Popen(
+        command, cwd=BUNDLE, env=environment, stdout=report, stderr=report, start_new_session=True
+    )
+    try:
+        return f"FAILED (exit {code})" if (code := process.wait(seconds)) else "passed"
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)  # pytest then says what it has found
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(ENDING_SECONDS)
+        return "FAILED (out of time)"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("run.sh", description=__doc__)
+    parser.add_argument("report", nargs="?", type=Path, default=Path("gpu-report.txt"))
+    path, deadline = parser.parse_args().report, time.monotonic() + ALL_SECONDS
+    if sys.version_info[:2] != (3, 12) or not all(map(find_spec, NEEDED)):
+        parser.error(f"it needs Python 3.12 with {', '.join(NEEDED)}. Name that interpreter in PYTHON.")
+    path.write_text("")
+    with tempfile.TemporaryDirectory(prefix="vlplat-") as folder, path.open("a", buffering=1) as report:
+        environment = unpack_wheels(Path(folder))
+        asking = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
+        has_gpu = subprocess.run(asking, env=environment, stderr=report).returncode == 0
+        summary = [
+            "On the GPU." if has_gpu else "On the CPU: torch sees no GPU, so the gpu tests are skipped."
+        ]
+        print(summary[0], flush=True)
+        for stage in stages(has_gpu):
+            report.write(f"\n######## {stage.name}\n")
+            began = time.monotonic()
+            outcome = run_stage(stage, max(1, (deadline - began) * stage.share), environment, report)
+            summary.append(f"{stage.name}: {outcome}, in {time.monotonic() - began:.0f} s")
+            print(summary[-1], flush=True)
+        report.write("\n".join(["", "######## summary", *summary, ""]))
+    print(f"The report is in {path.resolve()}")
+    sys.exit(any("FAILED" in line for line in summary))
+
+
+if __name__ == "__main__":
+    main()

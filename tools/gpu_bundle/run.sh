@@ -1,0 +1,3 @@
+#!/bin/sh
+# Usage: run.sh [REPORT]. PYTHON names the interpreter that has torch.
+exec "${PYTHON:-python3}" "$(dirname "$0")/run.py" "$@"
