@@ -2,6 +2,7 @@ import functools
 import os
 import runpy
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,9 @@ LONGEST_FILES = {
 # Triton reads this when it is imported. Where there is a card, its kernels are tested there instead.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

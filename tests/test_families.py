@@ -3,13 +3,14 @@
 It runs on the GPU where there is one. Elsewhere the libraries are told that the device is one.
 """
 
+from importlib.metadata import entry_points
+
 import pytest
 import torch
 
 from tests.support.hardware import SIMULATED_GPU
 from tests.support.photos import photo, user
 from tests.support.server import Site, eventually
-from vlplat.models.registry import load_registry
 
 FAMILIES = {
     "qwen-vl": "qwen3_vl",
@@ -39,7 +40,7 @@ def logprobs(machine, name, picture):
 
 
 def test_no_family_is_left_out():
-    assert {family.name for family in load_registry().families} == set(FAMILIES)
+    assert set(entry_points(group="vlplat.families").names) == set(FAMILIES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -47,7 +48,7 @@ def test_family_launches_and_answers_about_an_image(machine, tiny, family):
     machine.launch(tiny(FAMILIES[family]), family)
     try:
         replica = machine.replica(family)
-        assert replica["plan"]["family"] == family
+        assert replica["plan"]["family"] == family.removesuffix("-chat")
         assert {device.startswith("cuda") for device in replica["device_map"].values()} == {HAS_GPU}
         cat, cup = (logprobs(machine, family, picture) for picture in ("chelsea", "coffee"))
         assert len(cat) == 6 and cat != cup

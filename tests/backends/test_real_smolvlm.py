@@ -84,7 +84,7 @@ def test_matches_in_a_batch_and_after_preemption(folder, expected, monkeypatch):
     # The image is encoded within one step, so that the two run side by side.
     monkeypatch.setattr("vlplat.backends.native.engine.ENCODER_SLICE_SECONDS", 600)
     # Two prompts take 14 blocks each, and their answers a 15th. A block is 16 tokens of 46,080 bytes.
-    with LocalModel(folder, context=256, kv_cache=29 * 16 * 46_080) as model:
+    with LocalModel(folder, context=256, max_image_tokens=256, kv_cache=29 * 16 * 46_080) as model:
         chats = [says("Go on:" + " a" * 203)], CHATS[0]
         _, newest = model.together(*(request(*chat, max_tokens=LENGTH) for chat in chats))
         assert_same(newest, expected[0])

@@ -1,5 +1,6 @@
 """`vlplat plan` and `doctor`, and launches that the plan refuses."""
 
+import base64
 import json
 import shutil
 
@@ -94,6 +95,8 @@ def test_unusable_map_file_is_refused(site, tiny, tmp_path, content, flags, mess
 @with_cuda_build
 def test_qwen_vl_chat_on_a_12_gib_card_is_refused_before_a_weight_is_fetched(shared, tmp_path):
     folder = shutil.copytree(shared / "checkpoints/Qwen--Qwen-VL-Chat", tmp_path / "hub")
+    pieces = (base64.b64encode(rank.to_bytes(1 if rank < 256 else 3)).decode() for rank in range(151_643))
+    (folder / "qwen.tiktoken").write_text("".join(f"{piece} {rank}\n" for rank, piece in enumerate(pieces)))
     for number in range(1, 11):
         (folder / f"pytorch_model-{number:05}-of-00010.bin").write_bytes(b"never read")
     driver = {

@@ -67,7 +67,7 @@ def test_host_memory_that_is_promised_but_untouched_is_not_promised_again_until_
 
 def test_card_that_this_torch_cannot_use_is_passed_over_with_a_notice(shared):
     machine = Machine(shared, "cuda:0=80GiB")
-    machine.model.device_types = ["cpu"]
+    machine.model.device_types, machine.model.cuda_build = ["cpu"], None
     [plan] = machine.launch_at_once(1)
     assert set(plan.device_map.values()) == {"cpu"}
     assert "cannot use cuda:0. This build of torch" in plan.notices[0]

@@ -8,6 +8,7 @@ from vlplat.protocol.models import Exit, Launch, LaunchOptions, Loaded, ReplicaI
 
 LAUNCH = Launch("model", "acme/model", LaunchOptions())
 LOADED = Loaded(family="f", backend="b", dtype="d", device_map={}, context_length=1, kernels="k", notices=[])
+READY = {"status": "READY", "loaded": LOADED, "commit": "c0ffee"}
 
 
 class World:
@@ -36,7 +37,7 @@ class World:
                     replica_id=action.replica_id, model_uid=action.launch.name, launch_id=action.launch.id
                 )
                 fields = {"exit": Exit(cause="refused", message="No room.")}
-                fields = fields if action.worker in refusing else {"status": "READY", "loaded": LOADED}
+                fields = fields if action.worker in refusing else READY
                 self.running[action.worker][action.replica_id] = info.model_copy(update=fields)
         return actions
 

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -86,12 +87,13 @@ def test_each_tab_keeps_its_own_history_until_it_is_reset(server, new_tab):
     assert rounds == [[*expected, expected[0][::-1]]] * 2
 
 
-def test_twenty_rounds_with_smolvlm_leave_no_error_and_no_request(smolvlm, new_tab, tmp_path):
+@pytest.mark.parametrize("count", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_rounds_with_smolvlm_leave_no_error_and_no_request(smolvlm, new_tab, tmp_path, count):
     pictures = [
         {"name": f"{name}.png", "mimeType": "image/png", "buffer": photo(name)}
         for name in ("chelsea", "coffee")
     ]
     with Site(tmp_path, HF_HUB_CACHE=str(smolvlm.parents[2])) as site, site.serving():
-        rounds = go_through(site, new_tab, "smolvlm", "smolvlm", None, pictures, 20)
+        rounds = go_through(site, new_tab, "smolvlm", "smolvlm", None, pictures, count)
     for first, _, _, last in rounds:
         assert ["cat" in answer.lower() for answer in first + last] == [True, False, False, True]

@@ -75,13 +75,12 @@ def test_image_fits_its_limit_or_takes_the_least_that_the_family_can_do(tiny, ki
 
 def test_detail_the_default_cap_and_the_request_budget(tiny):
     large = encoded(Image.new("RGB", (4000, 3000), "teal"), "JPEG")
-    with LocalModel(tiny("qwen3_vl"), max_image_tokens=None) as model:
-        model.runtime._preparer.context = 32_768
+    with LocalModel(tiny("qwen3_vl")) as model:
 
         def image_tokens(message, **fields):
             return model.prepare(request(message, **fields)).prompt.image_tokens
 
-        assert 3900 < image_tokens(says(large)) <= 4096
+        assert 3400 < image_tokens(says(large)) <= 4096 - 512  # which leaves room for a question
         assert 220 < image_tokens(says(large, low_detail=True)) <= 256
         assert 500 < image_tokens(says(large, large), max_image_tokens=600) <= 600
 

@@ -94,7 +94,7 @@ def test_qwen_vl_chat_on_12_gib_is_refused_with_remedies_that_fit(plan):
     assert not refused.fits
     assert "18.0 GiB of weights" in refused.refusal
     assert "has 12.0 GiB free" in refused.refusal
-    quantised, spill, on_cpu, rounded, more = refused.remedies
+    quantised, spill, on_cpu, _, rounded, more = refused.remedies
     assert rounded.options["quantize"] == "int4"
     assert on_cpu.options == {"devices": "cpu"}
     assert quantised.model == "qwen-vl-chat:int4"
@@ -125,14 +125,12 @@ def test_context_is_shortened_with_a_notice_before_a_model_is_split_but_never_wh
     assert 4096 < shortened.context_length < 32_768
     assert f"shortened to {shortened.context_length:,}" in shortened.notices[0]
     assert len(set(plan(QWEN_7B, "cuda:0=19GiB,cuda:1=19GiB", context=32_768).device_map.values())) == 2
-    assert {"context": 16_384} in [
-        r.options for r in plan(QWEN_7B, "cuda:0=19.5GiB", context=32_768).remedies
-    ]
+    assert {"context": 16_384} in [r.options for r in plan(QWEN_7B, "cuda:0=18GiB", context=32_768).remedies]
 
 
 def test_smaller_images_and_other_devices_are_offered_where_they_would_do(plan):
     assert "max_image_tokens" in {
-        name for r in plan(QWEN_7B, "cuda:0=17.5GiB").remedies for name in r.options
+        name for r in plan(QWEN_7B, "cuda:0=17GiB", max_image_tokens=4096).remedies for name in r.options
     }
     assert "Leave out --devices" in plan(QWEN, "cuda:0=12GiB,cuda:1=40GiB", devices="cuda:0").refusal
     assert "No single change" in plan(LARGE, "cpu=8GiB").refusal
@@ -145,7 +143,7 @@ def test_quantised_entry_of_the_same_generation_is_offered(plan):
 
 def test_pool_is_sixteen_contexts_within_a_share_of_what_is_free(plan):
     assert plan(SMALL, "cuda:0=80GiB").kv_cache_tokens == 16 * 32_768
-    for assume, share in (("cuda:0=12GiB", 0.9), ("cpu=16GiB", 0.5), ("mps=12GiB", 0.5)):
+    for assume, share in (("cuda:0=8GiB", 0.9), ("cpu=16GiB", 0.5), ("mps=12GiB", 0.5)):
         use = plan(SMALL, assume).devices[0]
         assert use.kv_cache_bytes / (use.kv_cache_bytes + use.headroom_bytes) == pytest.approx(
             share, abs=0.01
@@ -262,18 +260,10 @@ def test_schemes_that_transformers_runs_are_sized_as_it_holds_them(shared, tmp_p
         change_json(folder / "config.json", lambda config: config.update(quantization_config=stated))
         return folder
 
-    fp8, (card, host) = footprint_of(quantised("fp8", quant_method="fp8")), devices("cuda:0=80GiB")
-    new, old = (
-        make_plan(fp8, [card.model_copy(update={"has_float8": has}), host], LaunchOptions())
-        for has in (True, False)
-    )
-    assert (round(new.weights_bytes / GIB), round(old.weights_bytes / GIB)) == (9, 15)
+    assert round(plan_for(quantised("fp8", quant_method="fp8"), "cuda:0=80GiB").weights_bytes / GIB) == 15
     groups = {"all": {"weights": {"num_bits": 4}}}
-    refused = plan_for(
-        quantised("w4", quant_method="compressed-tensors", config_groups=groups), "cuda:0=8GiB"
-    )
-    assert round(refused.weights_bytes / GIB) == 7
-    assert "--cpu-spill" not in refused.refusal
+    with pytest.raises(VlplatError, match="cannot load these 4-bit compressed-tensors weights"):
+        footprint_of(quantised("w4", quant_method="compressed-tensors", config_groups=groups))
 
 
 @pytest.mark.parametrize("kind", ["gemma4", "paligemma", "mllama", "florence2"])

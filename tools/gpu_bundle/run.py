@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 BUNDLE = Path(__file__).resolve().parent
-NEEDED = ("torch", "torchvision", "transformers", "pandas")
+NEEDED = ("torch", "torchvision", "transformers")
 ALL_SECONDS, ENDING_SECONDS = 560, 10
 
 
@@ -43,15 +43,18 @@ def unpack_wheels(folder: Path) -> dict[str, str]:
     for wheel in BUNDLE.glob("wheels/*.whl"):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder / "packages")
+    if not find_spec("pandas"):  # too large to carry
+        print(
+            "There is no pandas. xoscar imports it and vlplat has no use for it, so an empty one stands in."
+        )
+        (folder / "packages/pandas.py").touch()
     (command := folder / "vlplat").write_text(f'#!/bin/sh\nexec "{sys.executable}" -P -m vlplat "$@"\n')
     command.chmod(0o755)
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     return inherited | {
         "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(folder / "packages"),
-        "PYTHONPYCACHEPREFIX": str(
-            folder / "bytecode"
-        ),  # the host's packages may be read-only, and have none
+        "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),  # the host's packages may be read-only
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",

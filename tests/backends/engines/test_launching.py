@@ -12,6 +12,8 @@ from tests.support.hardware import GIB, devices
 from tests.support.original import change_json
 from vlplat.backends.engines import vllm_guard
 from vlplat.backends.loading import examine
+from vlplat.cluster.ledger import Ledger
+from vlplat.cluster.planning import Planner
 from vlplat.models import gguf
 from vlplat.placement.planner import make_plan
 from vlplat.protocol.errors import VlplatError
@@ -48,7 +50,7 @@ def test_tensor_parallel_cards_each_hold_a_share_of_the_decoder_and_the_whole_en
     first, second, host = made.devices
     assert set(made.device_map.values()) == {"cuda:0,cuda:1"}
     assert first.used_bytes == second.used_bytes
-    assert 2 * first.kv_cache_bytes == whole.kv_cache_bytes
+    assert 2 * first.kv_cache_bytes == made.kv_cache_tokens * 28 * 2 * 4 * 128 * 2
     encoder = 2 * first.weights_bytes - whole.weights_bytes
     assert (encoder, host.weights_bytes) == (pytest.approx(1.26 * GIB, rel=0.02), 0)
 
@@ -56,7 +58,7 @@ def test_tensor_parallel_cards_each_hold_a_share_of_the_decoder_and_the_whole_en
 def test_refusal_offers_the_fewest_cards_that_divide_and_fit(shared):
     refused = plan(shared / "checkpoints" / QWEN_7B, cards(4, 11), backend="vllm")
     assert not refused.fits
-    assert [remedy.options for remedy in refused.remedies] == [{"devices": "cpu"}, {"tp": 4}]
+    assert [remedy.options for remedy in refused.remedies] == [{"tp": 4}]
 
 
 @pytest.mark.parametrize(
@@ -97,13 +99,12 @@ def test_vllm_is_given_the_plans_cards_and_memory(tiny, tmp_path, monkeypatch):
     assert json.loads(flags["--limit-mm-per-prompt"])["video"] == 0
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({}, "needs an NVIDIA card"), ({"engine_python": "python"}, "Give the whole path")],
-)
-def test_vllm_on_a_cpu_needs_a_python_that_has_it(tiny, tmp_path, options, message):
-    with pytest.raises(VlplatError, match=message):
-        command(tiny("qwen3_vl"), "cpu=64GiB", tmp_path, backend="vllm", **options)
+def test_vllm_on_a_cpu_needs_a_python_that_has_it(tiny):
+    with pytest.raises(VlplatError, match="needs an NVIDIA GPU"):
+        plan(tiny("qwen3_vl"), backend="vllm")
+    assert plan(tiny("qwen3_vl"), backend="vllm", engine_python="/bin/sh").fits
+    with pytest.raises(VlplatError, match="Give the whole path"):
+        Planner(Ledger(), True).check_allowed(LaunchOptions(backend="vllm", engine_python="python"))
 
 
 def test_llamacpp_has_a_whole_context_for_each_request_that_the_pool_holds(model, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from vlplat.backends.native import kernels
 from vlplat.backends.native.cpu import check, library
 from vlplat.backends.native.cpu.layer import CompiledLayer
 from vlplat.backends.probe import probe_devices
+from vlplat.cluster.devices import host_device
 
 CHAT = [says(photo("chelsea", (200, 120)), "Describe.")]
 
@@ -34,7 +35,7 @@ def test_with_no_compiled_kernels_torch_gives_the_same_and_the_doctor_says_so(ti
         with LocalModel(tiny(kind)) as plain:
             assert plain.runtime.loaded.notices == [library.NOT_BUILT]
             assert_same(plain.ask(*CHAT), compiled.ask(*CHAT))
-    assert probe_devices({"cpu": "float32"})["problems"][0] == f"On cpu: {library.NOT_BUILT}"
+    assert probe_devices([host_device()], None)["problems"][0] == f"On cpu: {library.NOT_BUILT}"
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -217,7 +217,7 @@ def test_quantisation_that_no_backend_reads_is_refused_alike_by_plan_and_launch(
 def test_revision_is_fetched_and_its_commit_outlives_a_restart_and_a_moved_branch(machine, fake, files):
     tuned = fake.publish(files | {"note.txt": b"tuned"}, "tuned")
     machine.run("launch", "--model", "acme/tiny", "--name", "m", "--revision", "tuned")
-    assert machine.replica("m")["commit"] == tuned
+    assert machine.http.get("/v1/models/m").json()["commit"] == tuned
     server, *_ = processes = machine.processes()
     server.kill()
     psutil.wait_procs(processes, 20)
@@ -226,8 +226,8 @@ def test_revision_is_fetched_and_its_commit_outlives_a_restart_and_a_moved_branc
     shutil.rmtree(machine.home / "hf")  # as on a second worker
     with machine.serving():
         eventually(lambda: machine.http.get("/v1/models/m").json().get("status") == "READY", 120)
-        assert machine.replica("m")["commit"] == tuned
-    assert [path.read_text() for path in machine.home.rglob("note.txt")] == ["tuned"]
+        assert machine.http.get("/v1/models/m").json()["commit"] == tuned
+    assert {path.read_text() for path in machine.home.rglob("note.txt")} == {"tuned"}
     assert (pull(machine, "acme/tiny", "--revision", "tuned") / "note.txt").read_text() == "later"
 
 

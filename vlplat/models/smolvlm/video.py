@@ -37,7 +37,7 @@ class IntroducedFrames(VideoForm):
     ) -> tuple[ImageLayout, Tensors]:
         """A frame has an image's tokens, but the video processor resizes it in other steps."""
         layout, inputs = prompter.prepare_image(key, frames[0].resize((16, 16)), limit, False)
-        video = self._processor([np.asarray(frames[0])[None]], do_sample_frames=False, return_tensors="pt")
+        video = self._processor([np.array(frames[0])[None]], do_sample_frames=False, return_tensors="pt")
         return replace(layout, key=f"{layout.key} frame"), {name: video[name] for name in inputs}
 
     def texts(self, steps: Sequence[Sequence[float]], duration: float) -> list[str]:
