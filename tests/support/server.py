@@ -113,7 +113,7 @@ class Site:
 
     def launch(self, folder, name, **options):
         response = self.http.post("/v1/models", json={"model_name": str(folder), "model_uid": name} | options)
-        assert response.json() == {"model_uid": name}
+        assert response.json() == {"model_uid": name}, response.text
 
     def replica(self, name):
         [replica] = self.http.get(f"/v1/models/{name}/replicas").json()

@@ -29,6 +29,21 @@ INTERPRETS = bool(os.environ.get("TRITON_INTERPRET") == "1" and find_spec("trito
 interpreted = pytest.mark.skipif(not INTERPRETS, reason="it needs Triton's interpreter")
 
 
+@pytest.fixture(autouse=True)
+def scalars_as_numpy_wants_them(monkeypatch):
+    """Up to Triton 3.6 the interpreter takes `int` of a one-element array, which numpy 2.4 refuses."""
+    if INTERPRETS:
+        from triton.runtime import interpreter
+
+        patch = interpreter._patch_lang_tensor
+
+        def patch_and_mend(tensor, *scope):
+            patch(tensor, *scope)
+            tensor.__index__ = lambda self: int(self.handle.data.item())
+
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_and_mend)
+
+
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
 )

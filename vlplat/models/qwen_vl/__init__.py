@@ -111,4 +111,5 @@ class QwenVL(Family):
             }
         output = model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *getattr(output, "deepstack_features", ())]
-        return torch.cat([images[0] for images in levels], dim=-1)
+        # Earlier releases of transformers do not split the deepstack features by image.
+        return torch.cat([level if torch.is_tensor(level) else level[0] for level in levels], dim=-1)
