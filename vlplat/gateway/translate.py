@@ -9,9 +9,8 @@ from itertools import groupby
 from vlplat.gateway.openai_parts import File, ImageUrl, Part, VideoUrl, page_ranges
 from vlplat.gateway.openai_request import ChatBody, ChatMessage, MediaDefaults
 from vlplat.gateway.openai_tools import read_tools
-from vlplat.media import formats
 from vlplat.media.fetch import Allowance, Fetcher
-from vlplat.protocol import limits
+from vlplat.protocol import formats, limits
 from vlplat.protocol.chat import ChatRequest, Json, Message, Sampling, ToolCall
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.media import ImagePart, MediaFile, MediaPart, Sizing, VideoPart

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vlplat import system
-from vlplat.media import formats
 from vlplat.media.source import Picture, Source, Survey, UndecodableError
-from vlplat.protocol import limits
+from vlplat.protocol import formats, limits
 from vlplat.protocol.errors import PROGRAM_FAULTS, VlplatError, as_error
 
 

@@ -13,9 +13,8 @@ from typing import Any, Generic, TypeVar
 from cachetools import LRUCache
 
 from vlplat import system
-from vlplat.media import formats
 from vlplat.media.source import UndecodableError
-from vlplat.protocol import limits
+from vlplat.protocol import formats, limits
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.media import MediaFile, VideoPart
 

@@ -11,9 +11,8 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageErro
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
-from vlplat.media import formats
 from vlplat.media.source import Picture, Source, Survey, UndecodableError, acceptable
-from vlplat.protocol import limits
+from vlplat.protocol import formats, limits
 from vlplat.protocol.media import Size
 
 # Pillow knows others, and would start Ghostscript for one of them.

@@ -10,9 +10,8 @@ import av
 from packaging.version import Version
 from PIL import Image
 
-from vlplat.media import formats
 from vlplat.media.source import Picture, Source, Survey, UndecodableError, acceptable
-from vlplat.protocol import limits
+from vlplat.protocol import formats, limits
 
 _KEPT_PIXELS = 1920 * 1088
 # Cameras write tags that are not UTF-8. PyAV 19 reads those by itself, and no longer has the option.

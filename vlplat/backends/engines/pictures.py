@@ -14,11 +14,11 @@ from cachetools import LRUCache
 from PIL import Image
 
 from vlplat.backends.shots import Shot
-from vlplat.media import formats
 from vlplat.media.budget import enough_pixels, resized
 from vlplat.media.decoder_pool import DecoderPool
 from vlplat.media.source import Picture
 from vlplat.placement.limits import PIXEL_CACHE_BYTES
+from vlplat.protocol import formats
 from vlplat.protocol.media import BoxFrame, Seen, Size, Sizing
 
 _SMALLEST_SIDE = 224  # of the longer one: below it, a few tokens cost the picture
