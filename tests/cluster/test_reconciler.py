@@ -171,3 +171,12 @@ def test_any_replicas_completed_request_resets_the_count_and_one_incident_has_no
         Heartbeat("a", "address", None, vitals={id_: {"completed": 9} for id_ in world.running["a"]})
     )
     assert model.crashes == 0
+
+
+def test_options_and_having_been_ready_are_read_back_after_a_restart(world):
+    world.reconciler.want(Launch("model", "acme/model", LaunchOptions(context=99, dtype="auto")), None)
+    assert not world.reconciler.find("model").describe().was_ready
+    world.settle()
+    world.restart()
+    info = world.reconciler.find("model").describe()
+    assert (info.options, info.was_ready, info.ready_replicas) == ({"context": 99}, True, 0)

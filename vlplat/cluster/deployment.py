@@ -86,8 +86,10 @@ class Deployment:
             status=self.status,
             source=self.launch.source,
             commit=self.commit,
+            options=self.launch.options.given(),
             replicas=self.wanted,
             ready_replicas=ready,
+            was_ready=bool(self.proven or ready),
             error=self.failure or (self.problem if ready < self.wanted else None),
             **self.loaded.model_dump() if self.loaded else {},
         )

@@ -46,30 +46,33 @@ class Access:
     def needs_key(self) -> bool:
         return self.has_keys or self._is_public or not self._table.is_known
 
-    async def check(self, method: str, path: str, headers: Headers) -> None:
+    async def check(self, method: str, path: str, headers: Headers) -> KeyRole | None:
+        """Gives the caller's role, where the route needs one."""
         if (needed := role_needed(method, path)) is None or self._is_owner(path, headers):
-            return
+            return None
         if self.needs_key and is_dashboard(method, path):  # the page asks for the key
-            return
+            return None
         given = hash_key(_key_in(headers, path))
         if given != self._own_key and not self._table.is_known:  # if the keys cannot be had, nobody is let in
             await self._table.refresh()
         role = "admin" if given == self._own_key else self._table.keys.get(given)
         if not self.needs_key:
             _check_origin(headers)
-        elif role is None:
+            return "admin"
+        if role is None:
             raise VlplatError(
                 "This server needs a valid API key. Set VLPLAT_API_KEY, or send `Authorization: Bearer KEY`. "
                 "`vlplat keys create NAME` makes one, on the server's machine.",
                 401,
                 "invalid_api_key",
             )
-        elif role != "admin" and needed == "admin":
+        if role != "admin" and needed == "admin":
             raise VlplatError(
                 "This key may only chat. Use one made with `vlplat keys create NAME --role admin`.",
                 403,
                 "insufficient_role",
             )
+        return role
 
     def _is_owner(self, path: str, headers: Headers) -> bool:
         proof = headers.get(OWNER_HEADER, "").encode("latin-1")
@@ -84,7 +87,8 @@ class AccessGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if scope["type"] == "http":
-                await self._access.check(scope["method"], scope["path"], Headers(scope=scope))
+                role = await self._access.check(scope["method"], scope["path"], Headers(scope=scope))
+                scope.setdefault("state", {})["role"] = role
         except VlplatError as refusal:
             response = error_response(refusal)
             if refusal.status == 401 and scope["path"] in _PAGES:

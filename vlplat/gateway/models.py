@@ -48,6 +48,11 @@ class ScaleBody(Body):
     replicas: ReplicaCount
 
 
+def _for_caller(info: ModelInfo, request: Request) -> ModelInfo:
+    """Options can hold a worker's paths, and secrets among an engine's arguments."""
+    return info if request.state.role == "admin" else info.model_copy(update={"options": {}})
+
+
 def model_routes(supervisor: SupervisorLink, router: Router) -> APIRouter:
     routes, call = APIRouter(prefix="/v1/models"), supervisor.call
 
@@ -64,7 +69,7 @@ def model_routes(supervisor: SupervisorLink, router: Router) -> APIRouter:
         return {"model_uid": name}
 
     @routes.get("")
-    async def list_models() -> ModelList:
+    async def list_models(request: Request) -> ModelList:
         """The launched models."""
         try:
             models = await call("list_models", seconds=3)
@@ -74,12 +79,12 @@ def model_routes(supervisor: SupervisorLink, router: Router) -> APIRouter:
             stale = "The supervisor cannot be reached, so this is the last that was heard of it."
             infos = (route.info for route in router.table.routes.values())
             models = [info.model_copy(update={"notices": [*info.notices, stale]}) for info in infos]
-        return {"object": "list", "data": models}
+        return {"object": "list", "data": [_for_caller(info, request) for info in models]}
 
     @routes.get("/{name}", response_model=ModelInfo)
-    async def describe(name: str) -> Any:
+    async def describe(name: str, request: Request) -> Any:
         """One of them."""
-        return await call("describe", name)
+        return _for_caller(await call("describe", name), request)
 
     @routes.patch("/{name}", response_model=ModelInfo, openapi_extra=takes(ScaleBody))
     async def scale(name: str, request: Request) -> Any:

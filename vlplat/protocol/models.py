@@ -3,7 +3,7 @@
 import re
 import uuid
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 from urllib.parse import quote
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -60,6 +60,10 @@ class LaunchOptions(BaseModel):
     def chooses_code(self) -> bool:
         """Whether it can make a worker run a program, or read a file, of the launcher's choosing."""
         return bool(self.engine_python or self.engine_args or self.pins or self.remote_python)
+
+    def given(self) -> dict[str, Any]:
+        """Those that are not at their defaults, as JSON."""
+        return self.model_dump(mode="json", exclude_defaults=True)
 
     @field_validator("revision")
     @classmethod
@@ -190,8 +194,10 @@ class ModelInfo(BaseModel):
     status: Status
     source: str
     commit: str | None = None  # of the hub's repository, which every replica loads
+    options: dict[str, Any] = {}  # of its launch, where they are not the defaults; a chat key sees none
     replicas: int = 1
     ready_replicas: int = 0
+    was_ready: bool = False  # at some time since its launch, also before a restart
     error: str | None = None
     family: str | None = None
     backend: str | None = None
