@@ -28,7 +28,8 @@ from vlplat.models.weights.files import WeightFiles
 from vlplat.protocol.errors import VlplatError
 
 pytestmark = pytest.mark.skipif(
-    not torch.backends.cuda.is_built(), reason="fake cards need torch's CUDA build"
+    not torch.backends.cuda.is_built() or torch.__version__ < "2.11",
+    reason="fake GPUs need torch's CUDA build, from 2.11 on",
 )
 
 CAT = photo("chelsea", (200, 120))

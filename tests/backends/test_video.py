@@ -4,6 +4,8 @@ import io
 
 import numpy as np
 import pytest
+import transformers
+from packaging.version import Version
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
@@ -15,6 +17,10 @@ from vlplat.protocol.media import MediaFile, VideoPart
 QWEN = "<|vision_start|><|video_pad|><|vision_end|>"
 QWEN_3 = {"patch_size": 16, "do_resize": False, "image_mean": [0.48145466, 0.4578275, 0.40821073]}
 QWEN_3 |= {"image_std": [0.26862954, 0.26130258, 0.27577711]}
+RECENT = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="earlier releases of transformers place Qwen's frames in another way",
+)
 
 
 def clip(size, fps=0.5):
@@ -28,8 +34,8 @@ def clip(size, fps=0.5):
     ("kind", "marker", "size", "options"),
     [
         ("qwen2_vl", QWEN, (112, 56), {"do_resize": False}),
-        ("qwen2_5_vl", QWEN, (112, 56), {"do_resize": False}),
-        ("qwen3_vl", QWEN, (128, 64), QWEN_3),
+        pytest.param("qwen2_5_vl", QWEN, (112, 56), {"do_resize": False}, marks=RECENT),
+        pytest.param("qwen3_vl", QWEN, (128, 64), QWEN_3, marks=RECENT),
         ("llava_onevision", "<video>\n", (56, 56), {}),
         ("internvl", "<video>\n", (112, 112), {"size": {"height": 112, "width": 112}}),
     ],
@@ -55,10 +61,13 @@ def test_smolvlm2_introduces_its_frames_as_its_processor_does(tiny):
     (part, frames), processor = clip((64, 64)), Oracle(tiny("smolvlm")).processor
     metadata = VideoMetadata(total_num_frames=4, fps=0.5, duration=8, frames_indices=[0, 1, 2, 3])
     text = "<|im_start|>user\n<video>What moves?<|im_end|>\n<|im_start|>assistant\n"
-    inputs = processor(text=[text], videos=[[frames]], video_metadata=[metadata], do_sample_frames=False)
+    inputs = processor(
+        text=[text], videos=[[frames]], video_metadata=[metadata], do_sample_frames=False, return_tensors="pt"
+    )
     with LocalModel(tiny("smolvlm")) as model:
-        assert model.prepare(request(says(part, "What moves?"))).prompt.token_ids == list(
-            inputs["input_ids"][0]
+        assert (
+            model.prepare(request(says(part, "What moves?"))).prompt.token_ids
+            == inputs["input_ids"][0].tolist()
         )
 
 
@@ -71,7 +80,7 @@ def test_family_with_no_video_input_gets_timestamped_images(tiny, kind):
         assert [seen.seconds for seen in model.ask(says(part, "What moves?")).end.seen] == [(0,), (1,)]
 
 
-@pytest.mark.parametrize("kind", ["qwen2_5_vl", "llava_onevision"])
+@pytest.mark.parametrize("kind", [pytest.param("qwen2_5_vl", marks=RECENT), "llava_onevision"])
 def test_videos_among_images_agree_on_both_backends(tiny, kind):
     part = VideoPart(**vars(MediaFile.read(video(fade(20)), "clip")), frames=3)
     chat = says(photo("chelsea", (90, 60)), part, "and", part, photo("coffee", (60, 90)), "Compare.")

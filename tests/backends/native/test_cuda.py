@@ -201,6 +201,7 @@ def test_rows_chosen_together_get_what_each_would_alone(device, dtype):
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake cards need torch's CUDA build")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="its fake tensors need a driver")
 def test_choosing_reads_nothing_from_the_card_until_its_few_results():
     """A fake tensor raises when its data is asked for, and when it meets a tensor of the host."""
     rng = random.Random(1)

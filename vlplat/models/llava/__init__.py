@@ -90,8 +90,11 @@ class Llava(Family):
     def encode_image(self, model: Any, inputs: Tensors) -> torch.Tensor:
         if "pixel_values_videos" in inputs:
             output = model.model.get_video_features(inputs["pixel_values_videos"], return_dict=True)
-            features: torch.Tensor = output.pooler_output[0, : int(inputs["rows"])]
-            return features
+            import torch
+
+            # Only later releases of transformers close the features with the row's end themselves.
+            features = torch.cat([output.pooler_output[0], model.model.image_newline[None]])
+            return features[: int(inputs["rows"])]
         # The outer model's method would drop the number of images in the sample.
         return super().encode_image(model.model, inputs)
 
