@@ -11,6 +11,7 @@ import torch
 from tests.support.local import LocalModel, Result, rendered, request, says
 from tests.support.photos import photo
 from vlplat.backends.splitter import Splitter
+from vlplat.gateway.openai_tools import CalledFunction
 from vlplat.models.text.answer_form import AnswerForm
 from vlplat.models.text.tool_syntax import JSON_CALLS, XML_CALLS
 from vlplat.protocol.chat import Delta, Message, Sampling, Tool, ToolCall, Tools
@@ -209,3 +210,58 @@ def test_schemas_that_pydantic_and_zod_write_are_usable(model):
     names = {"type": "object", "propertyNames": {"type": "string"}}
     said = json.dumps({"propertyNames": {}, "fixed": names})
     assert dictate(model, said, schema=record(propertyNames=names, fixed={"const": names})).text == said
+
+
+UNCOMPILED = [
+    {"type": "string", "pattern": r"\b[a-z]+\b"},
+    {"type": "string", "pattern": "(?P<a"},
+    {"type": "integer", "minimum": 2**60},
+    {"type": "integer", "minimum": 0, "exclusiveMinimum": True, "multipleOf": 1e-30},
+    {"type": "integer", "minimum": 3, "maximum": 1},
+    {"type": "int"},
+    {"type": "string", "required": True},
+    {"type": "array", "items": "string"},
+    {"$ref": "#/$defs/absent"},
+    {"$ref": "other.json"},
+    {"enum": []},
+]
+
+
+@pytest.mark.parametrize("schema", UNCOMPILED, ids=json.dumps)
+def test_tool_that_is_not_strict_loses_only_the_keywords_that_do_not_compile(model, schema):
+    tool = Tool("find", None, record(side={"enum": ["left"]}, value=schema), False, "tools[0]")
+    tools = Tools((tool,), (tool,))
+    assert json.dumps(schema) in model.prepare(sampled(0, tools=tools)).prompt.text
+    with pytest.raises(AssertionError, match="the grammar refused"):
+        dictate(model, '<tool_call>\n{"name": "find", "arguments": {"side": "right"', tools=tools)
+
+
+@with_syntaxes
+def test_schema_that_fails_only_as_a_whole_is_passed_over_whole(with_real_template, syntax):
+    impossible = {"allOf": [{"type": "boolean"}, {"type": "null"}]}
+    tool = replace(FIND, parameters=record(text={"type": "string"}, exact=impossible), strict=False)
+    fields = {"tools": Tools((tool,), (tool,)), "template_variables": {"thinking": False}}
+    result = dictate(with_real_template[syntax], CALL_TEXTS[syntax], **fields)
+    assert calls_in(result.calls) == [("find", FOUND)]
+
+
+def test_bounds_of_64_bits_are_usable_in_a_strict_schema(model):
+    wide = {"minimum": -(2**63), "maximum": 2**63 - 1}
+    schema = record(a={"type": "integer"} | wide, b={"type": "number", "minimum": 0, "maximum": 3.4e38})
+    assert dictate(model, said := '{"a": -12, "b": 1.5}', schema=schema).text == said
+    with pytest.raises(AssertionError, match="the grammar refused"):
+        dictate(model, '{"a": -12, "b": -1}', schema=schema)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ['{"text": "har', "[1]", '"a"', '{"a": NaN}', "[" * 5000, [1], 7],
+    ids=lambda own: str(own)[:9],
+)
+def test_call_whose_arguments_are_no_object_is_shown_by_every_template(with_real_template, model, arguments):
+    call = ToolCall("find", CalledFunction(name="find", arguments=arguments).arguments)
+    assert call.arguments == {"raw_arguments": str(arguments)}
+    for own in (model, *with_real_template.values()):
+        history = says("Go."), Message("assistant", (), (call,)), says("It failed.", role="tool")
+        text = rendered(own.runtime._prompter, *history).replace("\\", "")
+        assert str(arguments) in text.partition("raw_arguments")[2]

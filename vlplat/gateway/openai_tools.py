@@ -9,6 +9,11 @@ from vlplat.gateway.validation import Body, parse_json
 from vlplat.protocol import limits
 from vlplat.protocol.chat import Json, Tool, Tools
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.json_schema import CONSTRAINTS
+
+_RAW = "raw_arguments"
+_WRAPPER_FIELDS = {"type", "name", "description", "strict", "schema", "json_schema", "response_format"}
+_EXAMPLE = '{"type": "object", "properties": {"subject": {"type": "string"}}, "required": ["subject"]}'
 
 Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
@@ -17,6 +22,30 @@ def _bounded(schema: Json) -> Json:
     if len(json.dumps(schema)) > limits.SCHEMA_CHARACTERS:
         raise ValueError(f"a schema has at most {limits.SCHEMA_CHARACTERS:,} characters")
     return schema
+
+
+def _unwrapped(schema: Json) -> Json:
+    """People paste the whole of OpenAI's response_format, or its inner part, where the schema belongs."""
+    if schema == {"type": "json_object"}:
+        return {"type": "object"}
+    is_wrapper = set(schema) <= _WRAPPER_FIELDS and schema.get("type", "json_schema") == "json_schema"
+    for name in ("schema", "json_schema", "response_format"):
+        if is_wrapper and isinstance(schema.get(name), dict):
+            return _unwrapped(schema[name])
+    return schema
+
+
+def _constraining(schema: Json) -> Json:
+    """By the standard, unknown keywords are idle, and `properties` alone allows any number or string."""
+    if schema and not CONSTRAINTS & set(schema):
+        raise VlplatError(
+            "The schema in response_format has no keyword that constrains the answer, such as type or "
+            f"properties. Write a JSON schema, like {_EXAMPLE}.",
+            400,
+            "invalid_schema",
+            "response_format",
+        )
+    return {"type": "object"} | schema if "properties" in schema else schema
 
 
 Schema = Annotated[Json, AfterValidator(_bounded)]
@@ -63,16 +92,24 @@ class CalledFunction(Body):
     ignored = frozenset({"parsed_arguments"})
 
     name: Name
-    arguments: Json = Field(default_factory=dict, description="An object, or its JSON as a string.")
+    arguments: Json = Field(
+        default_factory=dict,
+        description=f"An object, or its JSON as a string. The model is shown anything else as {_RAW}.",
+    )
 
     @field_validator("arguments", mode="before", json_schema_input_type=str | Json)
     @classmethod
-    def _parsed(cls, value: object) -> object:
+    def _as_object(cls, value: object) -> Json:
+        """Templates need an object, and a call that max_tokens cut short must not end the conversation."""
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if text.strip() in ("", "null"):
+            return {}
         try:
-            is_none = isinstance(value, str) and value.strip() in ("", "null")
-            return {} if is_none else parse_json(value) if isinstance(value, str) else value
-        except ValueError:
-            raise ValueError("it is not valid JSON. Mend the call, or leave it out") from None
+            parsed = parse_json(text)
+            json.dumps(parsed, allow_nan=False)  # Python reads NaN, and an engine does not
+        except (ValueError, VlplatError):
+            parsed = None
+        return parsed if isinstance(parsed, dict) else {_RAW: text}
 
 
 class Call(Body):
@@ -86,7 +123,9 @@ class Call(Body):
 class NamedSchema(Body):
     ignored = frozenset({"name", "description", "strict"})  # it is always strict
 
-    schema_: Schema = Field(alias="schema")
+    schema_: Annotated[Schema, AfterValidator(_unwrapped), AfterValidator(_constraining)] = Field(
+        alias="schema"
+    )
 
 
 class ResponseFormat(Body):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ from vlplat.protocol.errors import launch_error
 if TYPE_CHECKING:
     from vlplat.models.family import Family
 
+_TILE_MARKER = re.compile(r"<row_\d+_col_\d+>")  # processors put these together as they run
 _TEXT_INPUTS = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
 
 
@@ -36,11 +38,14 @@ class ProcessorPrompter(Prompter):
         self.image_token = str(getattr(self.processor, "image_token", None) or "")
         self.placeholder_id = getattr(self.config, "image_token_id", None)
         placeholder = pretrained.added_tokens_decoder.get(self.placeholder_id, "")
-        tokenizer = FastTokenizer(pretrained, {self.image_token, str(placeholder)}, family.visible_tokens)
 
         own = template or self.processor.chat_template or pretrained.chat_template
         source = (own["default"] if isinstance(own, dict) else own) or self._missing_template(checkpoint)
         stated = checkpoint.stop_ids(getattr(self.config.get_text_config(), "eos_token_id", None))
+        written = " ".join([source, *self._markers(pretrained, stated)])
+        tokenizer = FastTokenizer(
+            pretrained, {self.image_token, str(placeholder)}, family.visible_tokens, written
+        )
         super().__init__(family, checkpoint, tokenizer, source, {*stated, pretrained.eos_token_id} - {None})
         if not own:
             self.notices.append(
@@ -88,6 +93,14 @@ class ProcessorPrompter(Prompter):
         if videos:
             inputs |= self.video_form.join(videos)
         return inputs
+
+    def _markers(self, pretrained: Any, stop_ids: Sequence[int]) -> list[str]:
+        """What stands around an image or a video, or ends an answer. Not every tokenizer calls it special."""
+        ids = [id_ for name, id_ in vars(self.config).items() if name.endswith(("_token_id", "_token_index"))]
+        added = pretrained.added_tokens_decoder
+        named = [str(own) for name, own in vars(self.processor).items() if name.endswith(("_token", "_tag"))]
+        tiles = [own for own in map(str, added.values()) if _TILE_MARKER.fullmatch(own)]
+        return [*named, *tiles, *(str(own) for id_, own in added.items() if id_ in ids or id_ in stop_ids)]
 
     def _process(self, text: str, pictures: Sequence[Image], special_tokens: bool, **options: Any) -> Tensors:
         inputs = self.processor(

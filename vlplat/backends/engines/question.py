@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import count, groupby
 
 from vlplat.backends.engines.engine import Engine, Wording
-from vlplat.backends.grammar import checked_schema
 from vlplat.backends.intake import with_defaults
+from vlplat.backends.schemas import checked_schema
 from vlplat.models.text.answer_form import THINK
 from vlplat.models.text.chat_template import Turn, unread
 from vlplat.models.text.control_tokens import ZERO_WIDTH_SPACE

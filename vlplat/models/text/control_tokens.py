@@ -1,12 +1,29 @@
 """Keeping typed text from becoming control tokens."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 _STAND_INS = [chr(code) for code in range(0xFDD0, 0xFDEF)]  # noncharacters: Unicode's room for internal use
 BOUNDARY = "\ufdef"  # the last of them: in a template, a place that no token may span
 ZERO_WIDTH_SPACE = "\u200b"  # it breaks a typed control token up, for a tokenizer that is not ours
 _UNUSABLE = re.compile("[\ufdd0-\ufdef\ud800-\udfff]")  # with lone surrogates, which JSON lets through
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_OUR_TAGS = re.compile(r"</?(think|tool_call|tool_response)>")  # we write and read them with any template
+_ROLE_TAG = re.compile(r"(\W+)(system|user|assistant|tool)\W+")
+
+
+def chat_tags(ordinary: Iterable[str], written: str) -> set[str]:
+    """Those added tokens that give a chat its structure without being special, as <think> does.
+
+    `written` is the template's source, with whatever else is put around a message. The other tokens, such
+    as a fine-tune's <defect>, are there to be typed.
+    """
+
+    def is_written(tag: str) -> bool:
+        role = _ROLE_TAG.fullmatch(tag)  # a template may put it together, as in '<|' + role + '|>'
+        return tag in written or bool(role and any(role[1] + end in written for end in ("'", '"', "{{")))
+
+    return {tag for tag in ordinary if _OUR_TAGS.fullmatch(tag) or (_TAG.fullmatch(tag) and is_written(tag))}
 
 
 class ControlTokenGuard:

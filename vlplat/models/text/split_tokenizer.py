@@ -37,10 +37,11 @@ class SplitTokenizer(Tokenizer):
         named: Mapping[str, Any],
         markers: Collection[str],
         visible: Collection[str],
+        written: str,
     ) -> None:
-        super().__init__(added, named, markers, visible)
-        longest_first = sorted([*self.ids, BOUNDARY], key=len, reverse=True)
-        self._cuts = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        super().__init__(added, named, markers, visible, written)
+        longest_first = sorted(added.values(), key=lambda token: len(token.content), reverse=True)
+        self._cuts = re.compile(f"({'|'.join([*map(_pattern, longest_first), BOUNDARY])})")
 
     @abstractmethod
     def encode_plain(self, text: str, first: bool) -> list[int]: ...
@@ -59,7 +60,9 @@ class SplitTokenizer(Tokenizer):
 
 
 class SentencePieceTokenizer(SplitTokenizer):
-    def __init__(self, checkpoint: Checkpoint, markers: Collection[str], visible: Collection[str]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, markers: Collection[str], visible: Collection[str], written: str = ""
+    ) -> None:
         path, model = checkpoint.folder / "tokenizer.model", sentencepiece_model_pb2.ModelProto()
         try:
             model.ParseFromString(path.read_bytes())
@@ -68,7 +71,8 @@ class SentencePieceTokenizer(SplitTokenizer):
         if not model.pieces:
             raise _unreadable(path, "it has no pieces")
         settings = checkpoint.optional_json("tokenizer_config.json")
-        named = _named_tokens(checkpoint.optional_json("special_tokens_map.json") | settings)
+        mapped = checkpoint.optional_json("special_tokens_map.json")
+        named = _named_tokens(mapped | settings)
         named = {"bos_token": model.trainer_spec.bos_piece, "eos_token": model.trainer_spec.eos_piece} | named
         special = {*named.values(), *markers}
         added = {
@@ -76,13 +80,13 @@ class SentencePieceTokenizer(SplitTokenizer):
             for id_, piece in enumerate(model.pieces)
             if piece.type in (_Piece.CONTROL, _Piece.UNKNOWN) or piece.piece in special
         }
-        stated = _added_tokens(checkpoint, settings)
+        stated = _added_tokens(checkpoint, settings, _listed_special(mapped) | _listed_special(settings))
         # A control token can be one of the model's own pieces, even under another name. Typed, that piece
         # must be spelt out.
         renamed = (id_ for id_, token in stated.items() if token.special and token.content not in visible)
         own = [model.pieces[id_].piece for id_ in {*added, *renamed} if id_ < len(model.pieces)]
-        super().__init__(added | stated, named, {*special, *own}, visible)
-        for id_ in self.control_ids:
+        super().__init__(added | stated, named, {*special, *own}, visible, written)
+        for id_ in (id_ for id_, token in self.added.items() if token.content in self.guarded):
             if id_ < len(model.pieces) and model.pieces[id_].type != _Piece.UNKNOWN:
                 model.pieces[id_].type = _Piece.CONTROL
         self._null = _NULL if any("\0" in piece.piece for piece in model.pieces) else "\0"
@@ -129,7 +133,7 @@ class TiktokenTokenizer(SplitTokenizer):
             path.stem, pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
         )
         added = {id_: AddedToken(token, special=True) for id_, token in enumerate(special, self._size)}
-        super().__init__(added, {}, markers, visible)
+        super().__init__(added, {}, markers, visible, "")  # it has no token that is added and not special
 
     def encode_plain(self, text: str, first: bool) -> list[int]:
         text = unicodedata.normalize("NFC", text)
@@ -143,17 +147,37 @@ class TiktokenTokenizer(SplitTokenizer):
         return self._encoding.decode_single_token_bytes(token_id) if token_id < self._size else b""
 
 
+def _pattern(token: AddedToken) -> str:
+    own = re.escape(token.content)
+    return f"(?<![^ ]){own}(?![^ ])" if token.single_word else own
+
+
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     stated = {name: settings.get(name) for name in ("bos_token", "eos_token", "unk_token", "pad_token")}
     return {name: t["content"] if isinstance(t, dict) else t for name, t in stated.items() if t}
 
 
-def _added_tokens(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[int, AddedToken]:
-    older = checkpoint.optional_json("added_tokens.json")
-    added = {id_: AddedToken(content, special=True) for content, id_ in older.items()}
-    for id_, token in settings.get("added_tokens_decoder", {}).items():
-        flags = {flag: bool(token.get(flag)) for flag in ("lstrip", "rstrip", "special")}
-        added[int(id_)] = AddedToken(token["content"], **flags)
+def _listed_special(settings: Mapping[str, Any]) -> set[str]:
+    stated = [value for name, value in settings.items() if name.endswith("_token")]
+    for name in ("additional_special_tokens", "extra_special_tokens"):
+        listed = settings.get(name) or []
+        stated += listed.values() if isinstance(listed, dict) else listed
+    return {t["content"] if isinstance(t, dict) else t for t in stated if isinstance(t, dict | str)}
+
+
+def _added_tokens(
+    checkpoint: Checkpoint, settings: Mapping[str, Any], special: Collection[str]
+) -> dict[int, AddedToken]:
+    """added_tokens.json, the older form, does not say which are special."""
+    stated = {
+        id_: {"content": content} for content, id_ in checkpoint.optional_json("added_tokens.json").items()
+    }
+    stated |= {int(id_): token for id_, token in settings.get("added_tokens_decoder", {}).items()}
+    added = {}
+    for id_, token in stated.items():
+        flags = {flag: bool(token.get(flag)) for flag in ("lstrip", "rstrip", "single_word")}
+        is_special = bool(token.get("special")) or token["content"] in special
+        added[id_] = AddedToken(token["content"], special=is_special, **flags)
     return added
 
 

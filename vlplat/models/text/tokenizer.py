@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, normalizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from vlplat.models.text.control_tokens import ControlTokenGuard
+from vlplat.models.text.control_tokens import ControlTokenGuard, chat_tags
 
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -24,17 +24,19 @@ class Tokenizer(ABC):
         named: Mapping[str, Any],
         markers: Collection[str],
         visible: Collection[str],
+        written: str,
     ) -> None:
-        """The controls are the special tokens and the `markers`, less the `visible` ones."""
+        """The controls are the special tokens and the `markers`, less the `visible` ones.
+
+        The tags in `written`, which is what a prompt puts around the messages, cannot be typed either.
+        """
         self.added = added
         self.named = named  # bos_token and its kin, for templates
         self.ids = {token.content: id_ for id_, token in added.items()}
         special = {token.content for token in added.values() if token.special}
         self.controls = (special | set(markers)) - {"", *visible}
         self.control_ids = frozenset(id_ for id_, token in added.items() if token.content in self.controls)
-        # Tags like <think> are not special, since an answer must show them. Typed, they are still text.
-        tags = {content for content in self.ids if re.fullmatch(r"<[^<>\s]+>", content)} - set(visible)
-        self.guarded = self.controls | tags
+        self.guarded = self.controls | (chat_tags(self.ids, written) - set(visible))
         self.guard = ControlTokenGuard(self.guarded)
 
     @abstractmethod
@@ -58,11 +60,15 @@ def sentencepiece_bytes(piece: str) -> bytes:
 class FastTokenizer(Tokenizer):
     """Its normaliser is taught to undo the guard, so the guard holds whatever processor calls it."""
 
-    def __init__(self, pretrained: Any, markers: Collection[str], visible: Collection[str]) -> None:
+    def __init__(
+        self, pretrained: Any, markers: Collection[str], visible: Collection[str], written: str
+    ) -> None:
         self._backend = backend = pretrained.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
-        super().__init__(backend.get_added_tokens_decoder(), pretrained.special_tokens_map, markers, visible)
+        super().__init__(
+            backend.get_added_tokens_decoder(), pretrained.special_tokens_map, markers, visible, written
+        )
         for token in self.added.values():
             if token.normalized and token.content in self.guarded:  # it would be sought after the swap back
                 flags = {"lstrip": token.lstrip, "rstrip": token.rstrip, "special": True}

@@ -48,9 +48,10 @@ class InternVLPrompter(OriginalPrompter):
         self._fewest = config.get("min_dynamic_patch", 1)
         self._most = most_tiles(checkpoint)
         markers = {IMAGE_MARKER, *self.image_tokens, "<|im_start|>", "<|im_end|>"}
-        tokenizer = _load_tokenizer(family, checkpoint, markers)
+        template = template or _own_template(checkpoint)
+        tokenizer = _load_tokenizer(family, checkpoint, markers, template)
         stops = [tokenizer.named.get("eos_token", "")]
-        super().__init__(family, checkpoint, tokenizer, template or _own_template(checkpoint), stops)
+        super().__init__(family, checkpoint, tokenizer, template, stops)
 
     def prepare_image(
         self, key: str, picture: Image.Image, limit: int, alone: bool
@@ -87,11 +88,11 @@ def _own_template(checkpoint: Checkpoint) -> str:
     return turn_template(header, separator, checkpoint.config.get("system_message") or system)
 
 
-def _load_tokenizer(family: Family, checkpoint: Checkpoint, markers: set[str]) -> Tokenizer:
+def _load_tokenizer(family: Family, checkpoint: Checkpoint, markers: set[str], template: str) -> Tokenizer:
     """By the files that are there: the class that the config names may be bundled Python."""
     folder = checkpoint.folder
     if (folder / "tokenizer.model").is_file():
-        return SentencePieceTokenizer(checkpoint, markers, family.visible_tokens)
+        return SentencePieceTokenizer(checkpoint, markers, family.visible_tokens, template)
     has_merges = (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file()
     if not has_merges and not (folder / "tokenizer.json").is_file():
         raise launch_error(
@@ -99,4 +100,4 @@ def _load_tokenizer(family: Family, checkpoint: Checkpoint, markers: set[str]) -
             "Copy or download the whole checkpoint."
         )
     kind = Qwen2Tokenizer if has_merges else TokenizersBackend
-    return FastTokenizer(kind.from_pretrained(folder), markers, family.visible_tokens)
+    return FastTokenizer(kind.from_pretrained(folder), markers, family.visible_tokens, template)
