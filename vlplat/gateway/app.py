@@ -18,6 +18,7 @@ from vlplat.gateway.metrics import Metrics
 from vlplat.gateway.models import model_routes
 from vlplat.gateway.operations import Doorway, operation_routes
 from vlplat.gateway.overview import overview_routes
+from vlplat.gateway.phrased import PhrasedResponse
 from vlplat.gateway.placement import placement_routes
 from vlplat.media.fetch import Fetcher
 
@@ -30,7 +31,8 @@ def create_app(
     doorway: Doorway | None,
     stop: Callable[[], None],
 ) -> FastAPI:
-    app, metrics = FastAPI(openapi_url=None), Metrics(supervisor, router)
+    app = FastAPI(openapi_url=None, default_response_class=PhrasedResponse)
+    metrics = Metrics(supervisor, router)
     handle_errors(app)
     app.add_middleware(AccessGuard, access=access)
     app.include_router(chat_routes(router, fetcher, metrics))

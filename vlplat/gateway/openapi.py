@@ -9,6 +9,7 @@ from pydantic import BaseModel, TypeAdapter
 from typing_extensions import TypedDict
 
 from vlplat.gateway.access import role_needed
+from vlplat.gateway.phrased import TEXT_FIELDS, Phrases
 from vlplat.protocol.chat import Json
 
 _REF = "#/components/schemas/{model}"
@@ -23,6 +24,7 @@ class Problem(TypedDict):
     type: Literal["invalid_request_error", "server_error"]
     code: str
     param: str | None
+    phrases: Phrases
 
 
 class Error(TypedDict):
@@ -55,6 +57,8 @@ def describe(app: FastAPI) -> Json:
                 operation |= {"security": [{"key": []}, {}], "x-role": role}
     for name in ("HTTPValidationError", "ValidationError"):
         components["schemas"].pop(name, None)
+    for model in TEXT_FIELDS:
+        components["schemas"][model.__name__]["properties"]["phrases"] = _schema(Phrases)
     hoisted: Json = {}
     _hoist(spec, hoisted)
     components["schemas"] = hoisted | components["schemas"]

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from vlplat.protocol.phrases import phrases_of
+
 # These mean that our code and a library's disagree. They are never blamed on a user's input.
 PROGRAM_FAULTS = (TypeError, AttributeError, NameError, ImportError)
 
@@ -58,7 +60,7 @@ def as_error(error: BaseException, doing: str) -> VlplatError:
 
 
 def error_body(error: VlplatError) -> dict[str, Any]:
-    """OpenAI's error shape, plus the `detail` that Xinference's client reads."""
+    """OpenAI's error shape, plus the message's phrases and the `detail` that Xinference's client reads."""
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     fields = {"message": error.message, "type": kind, "code": error.code, "param": error.param}
-    return {"error": fields, "detail": error.message}
+    return {"error": fields | {"phrases": {"message": phrases_of(error.message)}}, "detail": error.message}

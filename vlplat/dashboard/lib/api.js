@@ -1,6 +1,7 @@
 // Calling the gateway. Paths are relative, so the page also works under a proxy's prefix.
 
 import { t } from "./i18n.js";
+import { translateTexts } from "./phrases.js";
 import { recall, Store } from "./store.js";
 
 /** `role` is "admin", "chat", "none" while a key is wanted, or null until the server has said. */
@@ -23,11 +24,11 @@ export const wasAborted = (error) => error.name === "AbortError";
 
 export const modelPath = (name, rest = "") => `v1/models/${encodeURIComponent(name)}${rest}`;
 
-/** Gives the reply's JSON, or its text. */
+/** Gives the reply's JSON, with its messages in the user's language, or its text. */
 export async function call(method, path, options = {}) {
   const response = await send(method, path, options);
   const isJson = response.headers.get("content-type")?.includes("json");
-  return overNetwork(isJson ? response.json() : response.text());
+  return isJson ? translateTexts(await overNetwork(response.json())) : overNetwork(response.text());
 }
 
 export const get = (path, signal) => call("GET", path, { signal });
@@ -76,7 +77,9 @@ async function overNetwork(promise) {
   }
 }
 
-const refusal = ({ message, code, param }, status) => new ApiError(message, status, code, param);
+function refusal({ message, code, param, phrases }, status) {
+  return translateTexts(Object.assign(new ApiError(message, status, code, param), { phrases }));
+}
 
 function unreachable() {
   const message = t("The server at {endpoint} does not answer. Check that `vlplat serve` is running.", {
