@@ -84,6 +84,16 @@ def test_list_in_a_value_is_read_item_by_item():
     assert values["free"] == "1.5 GiB"
 
 
+def test_refusal_about_sixteen_gpus_is_read_to_its_end():
+    parts = "9.0 GiB of weights, 1.0 GiB of KV cache for 4,096 tokens, 1.0 GiB to work in, 1.0 GiB to spare"
+    also = "It also holds a (1.0 GiB). A model launched with a smaller --kv-cache leaves more."
+    lines = [f"cuda:{n} needs 12.0 GiB ({parts}), and has 8.0 GiB free.\n{also}\n" for n in range(16)]
+    phrases = phrases_of("".join(lines) + "Each of these would fit:\n  Give --devices cpu (slow)")
+    assert all(phrase["code"] for phrase in phrases)
+    assert len(phrases[0]["values"]["parts"]) == 4
+    assert phrases[-2]["end"] == "\n  "
+
+
 def test_other_programs_words_and_users_names_are_kept():
     cause = "module 'torch' has no attribute 'x'"
     failure = as_error(AttributeError(f"{cause}. Note: see above"), "Loading the model")

@@ -8,6 +8,7 @@ import functools
 import re
 import tomllib
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from typing_extensions import TypedDict
@@ -17,8 +18,9 @@ CATALOGUE = Path(__file__).with_name("phrases.toml")
 _VALUE = re.compile(r"\{(\*?\w+)\}")
 _BETWEEN_SENTENCES = re.compile(r"(?<=[.?!])\s+|\n\s*")
 # A message can quote anything, so the work on one is bounded. What lies beyond is left unknown.
-_MOST_CHARACTERS = 8000
-_MOST_MATCHES = 20_000
+_MOST_CHARACTERS = 5000
+_MOST_SENTENCES = 80
+_MOST_MATCHES = 5000
 _MOST_DEPTH = 6
 _MOST_SENTENCES_IN_ONE = 8
 # A shorter template, such as "{path} has no {name}", would also match other programs' errors.
@@ -82,7 +84,8 @@ class _Reader:
 
     def sentences(self, text: str, depth: int) -> _Reading:
         """A quoted error can have full stops of its own, so a template may span several sentences."""
-        starts = sorted({0, len(text), *(gap.end() for gap in self._gap.finditer(text))})
+        gaps = islice(self._gap.finditer(text), _MOST_SENTENCES)
+        starts = sorted({0, len(text), *(gap.end() for gap in gaps)})
         best = {len(text): _Reading([], 0)}  # of the text from each start on
         for index, start in reversed(list(enumerate(starts[:-1]))):
             for stop in starts[index + 1 : index + 1 + _MOST_SENTENCES_IN_ONE]:
@@ -94,7 +97,7 @@ class _Reader:
     def _value(self, text: str, depth: int) -> _Reading:
         """A value can also be a list."""
         for separator in ("; ", ", "):
-            if separator in text and not _BETWEEN_SENTENCES.search(text):
+            if 0 < text.count(separator) < _MOST_SENTENCES and not _BETWEEN_SENTENCES.search(text):
                 items = [self._phrase(item, depth) for item in re.split(f"(?<={separator})", text)]
                 if all(item.known for item in items):
                     return _Reading([item.phrases[0] for item in items], sum(item.known for item in items))
@@ -105,9 +108,11 @@ class _Reader:
         text = text[:-1] if text.endswith((".", ",", ";")) else text
         end = whole[len(text) :]
         best = _Reading([Phrase(code=None, values={}, text=text, end=end)], 0)
-        for template in self._templates if depth < _MOST_DEPTH else ():
-            if self._matches_left <= 0:
+        for template in self._templates:
+            if self._matches_left <= 0 or depth >= _MOST_DEPTH:
                 break
+            if not text.startswith(template.literals[0]):
+                continue
             self._matches_left -= 1
             if (found := template.match(text)) is None:
                 continue
