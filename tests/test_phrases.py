@@ -121,7 +121,7 @@ HELLO = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
     ("body", "good"), [(ChatBody, HELLO), (LaunchBody, {"model_name": "m"})], ids=["chat", "launch"]
 )
 def test_whatever_pydantic_says_of_a_field_has_a_code(body, good):
-    bad = [-1, 10**30, 0.5, float("inf"), "", "?" * 5000, "9" * 5000, "\ud800", [], [[]] * 300, {"a": []}]
+    bad = [-1, 10**30, 0.5, float("inf"), "", "?" * 4400, "9" * 4400, "\ud800", [], [[]] * 300, {"a": []}]
     names = body.model_json_schema()["properties"].keys() - {"chat_template_kwargs"}  # json reads this one
     cases = [[], {}, *(good | {name: value} for name in names for value in bad)]
     messages = set()

@@ -320,8 +320,6 @@ export default {
   too_many_parts: "请求中的消息和内容片段超过 {limit} 个",
   schema_too_long: "schema 最多 {limit} 个字符",
   tool_choice_form: "请写成 {\"type\": \"function\", \"function\": {\"name\": …}}",
-  arguments_not_json: "它不是有效的 JSON",
-  mend_call: "请修正该调用，或去掉它",
   json_schema_field: "类型 \"json_schema\" 必须与字段 \"json_schema\" 一起使用",
   tool_name_twice: "有两个工具都名为 {name}",
   rename_one: "请重命名其中一个",
@@ -349,6 +347,8 @@ export default {
   quantization_for_format: "model_format 为 {model_format} 时，quantization 只能是 {wanted}",
   no_such_variant: "模型目录中没有该规模和格式的 {model_name}",
   give_listed_name: "请按 `vlplat models` 列出的名称或模型仓库 ID 指定 model_name，并去掉 model_size_in_billions 和 model_format",
+  schema_constrains_nothing: "response_format 中的 schema 没有任何约束回答的关键字，例如 type 或 properties",
+  write_schema: "请写一个 JSON Schema，例如 {example}",
 
   // media
   no_such_page: "文件 {param} 只有 {count} 页，没有第 {page} 页",
