@@ -78,6 +78,14 @@ def test_message_inside_a_message_is_read_too():
     assert read(message) == [("keeps_failing", {"count": "5"}), ("last_failure", {"message": last})]
 
 
+def test_full_stop_in_a_quoted_error_does_not_end_the_sentences_around_it():
+    reason = [("weights_not_loadable_here", {"scheme": "AWQ", "cause": "None. Get one"})]
+    assert read(
+        "The x backend cannot run this checkpoint: it cannot load these AWQ weights here (None. Get one). "
+        "Try --backend auto."
+    ) == [("backend_cannot_run", {"backend": "x", "reason": reason}), ("try_auto_backend", {})]
+
+
 def test_list_in_a_value_is_read_item_by_item():
     [(_, values)] = read("cpu needs 3.0 GiB (1.0 GiB of weights, 2.0 GiB to work in), and has 1.5 GiB free.")
     assert [code for code, _ in values["parts"]] == ["size_of_weights", "size_to_work_in"]

@@ -42,6 +42,7 @@ class _Template:
     literals: list[str]  # before, between and after the values
     names: list[str]  # a value whose name begins with * is itself a message
     size: int
+    has_words: bool  # one with none, such as "{*a}: {*b}", counts only where a value is known
 
     def match(self, text: str) -> list[str] | None:
         """The values. Each literal is taken where it first occurs, so nothing is tried twice."""
@@ -63,8 +64,8 @@ class _Template:
         is_message = self.names[index].startswith("*")
         if not is_message and not self.literals[0] and self.size < _DISTINCTIVE:
             return " " not in value
-        is_enclosed = all(self.literals[index : index + 2])
-        return (is_message and is_enclosed) or not _BETWEEN_SENTENCES.search(value)
+        may_span = is_message and self.has_words and self.literals[index] != ""
+        return may_span or not _BETWEEN_SENTENCES.search(value)
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,7 @@ class _Reader:
                 inner = self._value(value, depth + 1) if name.startswith("*") else _Reading([], 0)
                 phrase["values"][name.removeprefix("*")] = inner.phrases if inner.known else value
                 known += inner.known
-            has_words = known > template.size or any(map(str.isalpha, "".join(template.literals)))
-            if has_words and known > best.known:
+            if known > best.known and (template.has_words or known > template.size):
                 best = _Reading([phrase], known)
         return best
 
@@ -146,5 +146,8 @@ def _templates() -> list[_Template]:
     for table in tomllib.loads(CATALOGUE.read_text("utf-8")).values():
         for code, text in table.items():
             parts = _VALUE.split(text)
-            templates.append(_Template(code, parts[::2], parts[1::2], sum(map(len, parts[::2]))))
+            words = "".join(parts[::2])
+            templates.append(
+                _Template(code, parts[::2], parts[1::2], len(words), any(map(str.isalpha, words)))
+            )
     return sorted(templates, key=lambda template: -template.size)  # a tie goes to the more specific
