@@ -9,7 +9,7 @@ SOURCES := pyproject.toml $(wildcard vlplat/backends/native/cpu/*.h vlplat/backe
 # As pip does. uv's own certificates fail behind a company's proxy.
 export UV_SYSTEM_CERTS ?= 1
 
-.PHONY: run test test-slow test-matrix test-matrix-quick lint gpu gpu-bundle docs
+.PHONY: run test test-slow test-slow-part test-matrix test-matrix-quick lint gpu gpu-bundle docs
 
 run: $(RUNNABLE)
 	$(BIN)/vlplat launch --model smolvlm
@@ -19,10 +19,14 @@ run: $(RUNNABLE)
 # The tests start hundreds of processes, which would each compile the package where Python writes no bytecode.
 test: $(READY)
 	$(BIN)/python -m compileall -q vlplat
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "$(WHICH)"
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "$(WHICH)" $(ONLY)
 
 test-slow: WHICH := slow
 test-slow: test
+
+# Another part with each commit.
+test-slow-part: ONLY = --part $(shell git rev-list --count HEAD 2>/dev/null || date +%-j)/8
+test-slow-part: test-slow
 
 test-matrix-quick: PART := quick
 test-matrix test-matrix-quick: | $(UV)

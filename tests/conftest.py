@@ -29,7 +29,16 @@ if not shutil.which("nvidia-smi"):
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--part", metavar="N/COUNT", help="Run one of COUNT parts of the files. N wraps round.")
+
+
+@pytest.hookimpl(trylast=True)  # after the markers have selected
+def pytest_collection_modifyitems(config, items):
+    if part := config.getoption("part"):
+        number, count = map(int, part.split("/"))
+        chosen = sorted({item.path for item in items})[number % count :: count]
+        items[:] = [item for item in items if item.path in chosen]
     items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
 
 

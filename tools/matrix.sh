@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 uv=${UV:-uv}
 case $1 in
 newest) python=${NEWEST_PYTHON:-3.14} resolution=highest ;;
-oldest) python=${OLDEST_PYTHON:-3.11} resolution=lowest-direct ;;
+oldest) python=${OLDEST_PYTHON:-3.11} resolution="lowest-direct --no-deps" ;;
 *) echo "Give newest or oldest." >&2 && exit 2 ;;
 esac
 folder=.matrix/$1${2:+-quick}
@@ -20,7 +20,7 @@ else
     wanted=".[dev]" tests=tests
 fi
 # Only our own requirements are held at their end. The test tools take whatever suits those.
-$uv pip compile --quiet --python "$folder" --resolution $resolution --no-deps --no-annotate --no-header \
+$uv pip compile --quiet --python "$folder" --resolution $resolution --no-annotate --no-header \
     --excludes "$folder/left-out.txt" --output-file "$folder/pins.txt" pyproject.toml
 $uv pip install --quiet --python "$folder" --compile-bytecode --constraints "$folder/pins.txt" \
     --excludes "$folder/left-out.txt" --editable $wanted

@@ -1,6 +1,7 @@
 """A family's own video input, against its processor and `generate`."""
 
 import io
+import random
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from tests.support.documents import fade, video
-from tests.support.local import LocalModel, Oracle, assert_same, request, says
+from tests.support.local import LocalModel, Oracle, assert_same, prompter_of, request, says
 from tests.support.photos import photo
+from vlplat.media.source import Survey
 from vlplat.protocol.media import MediaFile, VideoPart
 
 QWEN = "<|vision_start|><|video_pad|><|vision_end|>"
@@ -76,8 +78,11 @@ def test_family_with_no_video_input_gets_timestamped_images(tiny, kind):
     part = VideoPart(**vars(MediaFile.read(video(fade(20)), "clip")), frames=2)
     with LocalModel(tiny(kind)) as model:
         text = model.prepare(request(says(part, "What moves?"))).prompt.text
-        assert text.index("Frame at 0.0 s") < text.index("Frame at 1.0 s") < text.index("What moves?")
-        assert [seen.seconds for seen in model.ask(says(part, "What moves?")).end.seen] == [(0,), (1,)]
+        assert text.index("Frame at 0.0 s") < text.index("Frame at 1.9 s") < text.index("What moves?")
+        assert [seen.seconds for seen in model.ask(says(part, "What moves?")).end.seen] == [
+            (0,),
+            (pytest.approx(1.9),),
+        ]
 
 
 @pytest.mark.parametrize("kind", [pytest.param("qwen2_5_vl", marks=RECENT), "llava_onevision"])
@@ -87,3 +92,17 @@ def test_videos_among_images_agree_on_both_backends(tiny, kind):
     with LocalModel(tiny(kind)) as native, LocalModel(tiny(kind), backend="transformers") as plain:
         for _ in range(2):
             assert_same(native.ask(chat), plain.ask(chat))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "internvl", "smolvlm"])
+def test_frames_are_those_that_the_models_processor_takes(tiny, kind):
+    rng, prompter = random.Random(kind), prompter_of(tiny(kind))
+    for _ in range(50):
+        total, count = rng.randrange(300, 3000), rng.randrange(4, 10)
+        metadata = VideoMetadata(total_num_frames=total, fps=30, duration=total / 30)
+        expected = prompter.processor.video_processor.sample_frames(metadata, num_frames=count)
+        part, survey = VideoPart(b"", "", "", frames=count), Survey(total, duration=total / 30)
+        times = prompter.video_form.frame_times(part, survey, 100)
+        assert [round(30 * at) for at in times] == pytest.approx(
+            list(map(int, expected)), abs=int(kind == "internvl")
+        )

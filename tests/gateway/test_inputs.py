@@ -1,7 +1,9 @@
 """Documents, videos, the image budget, boxes and limits, through a real server."""
 
 import base64
+import io
 import json
+import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -52,8 +54,8 @@ def test_one_budget_is_shared_and_the_count_equals_the_reply(site, count):
         ("[0]", None, None),
         ("[1]", 2, None),
         ("[1]", 3, None),
-        ("[2]", None, [0, 0.75]),
-        ("[2]", None, [1.5, 2.25]),
+        ("[2]", None, [0, 1]),
+        ("[2]", None, [1.9, 2.9]),
     ]
     sizes = [tuple(image["original_size"].values()) for image in counted["images"]]
     assert sizes == [(1600, 1200), (612, 792), (612, 792), (128, 96), (128, 96)]
@@ -84,8 +86,8 @@ def test_frames_are_sampled_as_asked(count):
     def seconds(part):
         return [at for image in count(part)["images"] for at in image["seconds"]]
 
-    assert seconds(video_part(CLIP)) == seconds(file_part(CLIP)) == [0, 0.5, 1, 1.5, 2, 2.5]
-    assert seconds({"type": "video", "video": inline(CLIP), "fps": 1}) == [0, 1, 2]
+    assert seconds(video_part(CLIP)) == seconds(file_part(CLIP)) == [0, 0.6, 1.2, 1.7, 2.3, 2.9]
+    assert seconds({"type": "video", "video": inline(CLIP), "fps": 1}) == [0, 1.4, 2.9]
     assert seconds({"type": "video", "video": [inline(CAT), inline(LARGE)], "fps": 4}) == [0, 0.25]
 
 
@@ -158,3 +160,41 @@ def test_hosts_that_stall_hold_up_no_other_request(site):
         assert site.chat("tiny", user(photo("rocket", (77, 77))), max_tokens=1).is_success
         assert not any(request.done() for request in stalled)
     assert {request.result().status_code for request in stalled} == {400}
+
+
+def counted(site, *parts, **fields):
+    body = {"model": "tiny", "messages": [{"role": "user", "content": parts}], **fields}
+    return site.http.post("/v1/chat/count?thumbnails=true", json=body).json()
+
+
+@pytest.mark.parametrize("part", [video_part, file_part])
+def test_video_is_sampled_to_its_end_or_within_a_time_range(site, part):
+    def seconds(**options):
+        return [at for step in counted(site, part(CLIP, **options))["images"] for at in step["seconds"]]
+
+    assert seconds(nframes=4) == [0, 1, 1.9, 2.9]
+    assert seconds(nframes=2, video_start=1, video_end=2) == [1, 1.9]
+    assert seconds(fps=2, video_start=2, video_end=60) == [2, 2.9]
+    assert "ends at 3.00 s" in counted(site, part(CLIP, video_start=3))["detail"]
+
+
+def test_option_for_another_kind_of_file_is_refused(site):
+    assert "is no video. Leave out fps" in counted(site, file_part(REPORT, fps=1))["detail"]
+    assert "is a video. Leave out pages" in counted(site, file_part(CLIP, pages="1"))["detail"]
+
+
+def test_what_a_small_image_leaves_of_the_budget_goes_to_the_others_in_any_order(site):
+    rng, small = random.Random(0), counted(site, image_part(CAT))["image_tokens"]
+    for _ in range(6):
+        files, budget = [LARGE, *[CAT] * rng.randint(1, 3)], rng.randrange(400, 1200)
+        rng.shuffle(files)
+        reply = counted(site, *map(image_part, files), max_image_tokens=budget)
+        assert [image["tokens"] == small for image in reply["images"]] == [file is CAT for file in files]
+        assert 0.88 * budget < reply["image_tokens"] <= budget
+
+
+def test_counted_page_has_a_thumbnail_and_an_answered_one_has_none(site):
+    [page] = counted(site, part := file_part(REPORT, pages="2"), max_image_tokens=64)["images"]
+    assert Image.open(io.BytesIO(base64.b64decode(page["thumbnail"]))).height in range(128, 257)
+    reply = site.chat("tiny", {"role": "user", "content": [part]}, max_image_tokens=64, max_tokens=1).json()
+    assert "thumbnail" not in reply["images"][0]

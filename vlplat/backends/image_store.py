@@ -3,7 +3,7 @@
 import asyncio
 import math
 import threading
-from collections.abc import AsyncGenerator, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +28,12 @@ class _Known:
     original_size: Size
     decoded_size: Size
     frame: BoxFrame
+    thumbnail: bytes
+
+    @property
+    def weight(self) -> int:
+        """In tokens, of some 40 bytes each."""
+        return min(len(self.layout.token_ids) + len(self.thumbnail) // 40 + 48, _LAYOUT_TOKENS)
 
 
 class ImageStore:
@@ -36,24 +42,21 @@ class ImageStore:
     def __init__(self, prompter: Prompter, decoders: DecoderPool) -> None:
         self._prompter, self._decoders = prompter, decoders
         self._lock = threading.Lock()
-        self._known: LRUCache[Hashable, _Known] = LRUCache(
-            _LAYOUT_TOKENS, lambda known: min(len(known.layout.token_ids) + 48, _LAYOUT_TOKENS)
-        )
+        self._known: LRUCache[Hashable, _Known] = LRUCache(_LAYOUT_TOKENS, lambda known: known.weight)
         self._pixels: LRUCache[str, Tensors] = LRUCache(PIXEL_CACHE_BYTES, _bytes_of)
 
-    async def prepare(self, shots: Sequence[Shot]) -> AsyncGenerator[tuple[PromptImage, Seen], None]:
-        """In turn, so that a request with many does not hold every decoder."""
-        first_size: Size | None = None
-        for shot in shots:
-            size = first_size if shot.place and shot.place.index else None  # a video's frames all have one
-            known = await self._know(shot, size)
-            layout, first_size = known.layout, size or known.decoded_size
-            sizes = known.original_size, layout.size
-            seen = Seen(shot.part.param, shot.page, shot.seconds, *sizes, layout.tokens, known.frame)
-            yield PromptImage(layout, partial(self._take_pixels, layout.key, shot, size)), seen
+    async def prepare(self, shot: Shot, frame_sizes: dict[str, Size]) -> tuple[PromptImage, Seen]:
+        """`frame_sizes` gains each video's first, which its other frames are given too."""
+        size = frame_sizes.get(shot.part.param) if shot.place and shot.place.index else None
+        known = await self._know(shot, size)
+        frame_sizes[shot.part.param] = size or known.decoded_size
+        layout, thumbnail = known.layout, known.thumbnail
+        sizes = known.original_size, layout.size
+        seen = Seen(shot.part.param, shot.page, shot.seconds, *sizes, layout.tokens, known.frame, thumbnail)
+        return PromptImage(layout, partial(self._take_pixels, layout.key, shot, size)), seen
 
     async def _know(self, shot: Shot, size: Size | None) -> _Known:
-        key = shot.content, size, shot.limit, shot.alone, shot.place, shot.part.sizing
+        key = shot.key, size
         with self._lock:
             if known := self._known.get(key):
                 return known
@@ -97,7 +100,8 @@ class ImageStore:
         across, down = first.extent
         units = prompter.family.box_units(prompter.checkpoint, layout.size)
         frame = BoxFrame(left * across, top * down, width * across, height * down, units)
-        return _Known(layout, first.original_size, first.image.size, frame), pixels
+        thumbnail = first.thumbnail() if shot.page else b""
+        return _Known(layout, first.original_size, first.image.size, frame, thumbnail), pixels
 
 
 def _bytes_of(tensors: Tensors) -> int:

@@ -1,13 +1,14 @@
 """What is done with a request before any backend sees it, and how it is refused. This imports no torch."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from cachetools import LRUCache
 
 from vlplat.backends import pulse
+from vlplat.backends.image_budget import ImageBudget
 from vlplat.backends.shots import Shot, ShotPlanner
 from vlplat.media.decoder_pool import DecoderPool
 from vlplat.media.source import Survey
@@ -79,7 +80,21 @@ class Intake:
             raise VlplatError(message, param="boxes.image")
         return replace(request, messages=tuple(messages)), shots
 
-    def check_seen(self, request: ChatRequest, seen: Sequence[Seen], count: int) -> None:
+    async def see(
+        self, request: ChatRequest, shots: Sequence[Shot], see_one: Callable[[Shot], Awaitable[Seen]]
+    ) -> tuple[list[Shot], list[Seen]]:
+        """In turn, so that a request with many does not hold every decoder. The shots get their limits."""
+        budget = ImageBudget(shots, request.max_image_tokens or self._image_budget)
+        limited, seen = list(shots), {}
+        for index, shot in budget:
+            view = await see_one(shot)
+            limited[index], seen[index] = shot, view if request.count_only else replace(view, thumbnail=b"")
+            budget.spend(view.tokens)
+            pulse.beat()
+            self._check_seen(request, list(seen.values()), len(shots))
+        return limited, [seen[index] for index in range(len(shots))]
+
+    def _check_seen(self, request: ChatRequest, seen: Sequence[Seen], count: int) -> None:
         """After each of its `count` shots, so that the rest are not decoded in vain."""
         pictured = sum(view.tokens for view in seen)
         if pictured > self.context and count - len(seen) > 1 and not request.count_only:

@@ -2,9 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
 from dataclasses import replace
 
 from vlplat.backends import hardware, pulse
@@ -13,13 +12,14 @@ from vlplat.backends.base import Job
 from vlplat.backends.grammar import Grammars
 from vlplat.backends.image_store import ImageStore
 from vlplat.backends.intake import Intake, check_characters, count_characters, with_defaults
+from vlplat.backends.shots import Shot
 from vlplat.media.decoder_pool import DecoderPool
 from vlplat.models.prompter import SLICE_CHARACTERS, Prompter, PromptImage
 from vlplat.placement.footprint import Footprint
 from vlplat.placement.limits import IMAGE_WORKERS
 from vlplat.protocol.chat import ChatRequest
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.media import Seen
+from vlplat.protocol.media import Seen, Size
 from vlplat.protocol.placement import Plan
 
 _LIGHT_CHARACTERS = 50_000
@@ -41,14 +41,15 @@ class Preparer(Intake):
     async def prepare(self, request: ChatRequest) -> Job:
         """The job's prompt may yet be too long for the context."""
         request, shots = await self.plan(request, self._prompter.video_form)
-        images: list[PromptImage] = []
-        seen: list[Seen] = []
-        async with aclosing(self._images.prepare(shots)) as prepared:
-            async for image, view in prepared:
-                images.append(image)
-                seen.append(view)
-                pulse.beat()
-                self.check_seen(request, seen, len(shots))
+        prepared: dict[Hashable, PromptImage] = {}
+        frame_sizes: dict[str, Size] = {}
+
+        async def see(shot: Shot) -> Seen:
+            prepared[shot.key], view = await self._images.prepare(shot, frame_sizes)
+            return view
+
+        shots, seen = await self.see(request, shots, see)
+        images = [prepared[shot.key] for shot in shots]
         threads = self._light_threads if _is_light(request) else self._heavy_threads
         return await asyncio.get_running_loop().run_in_executor(threads, self._job, request, images, seen)
 

@@ -1,6 +1,6 @@
 """From a request's files to the pictures that the model is shown, each with its share of the budget."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from vlplat.media import budget
@@ -25,11 +25,17 @@ class Shot:
     place: Place | None = None
     limit: int = 0
     alone: bool = False
+    pixels: int = 0  # of a still, as its file's header has it
 
     @property
     def content(self) -> str:
         """Equal for the same pictures of the same files."""
         return " ".join(f"{file.digest}@{at}" for file, at in self.questions)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal where they are also processed alike."""
+        return self.content, self.limit, self.alone, self.place, self.part.sizing
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,7 @@ class ShotPlanner:
                 _check_count(shots)
             laid_out.append(replace(message, parts=tuple(parts)))
         sharers = sum(bool(shot.page or shot.place) for shot in shots)
-        return laid_out, [self._limited(shot, len(shots), sharers, image_budget) for shot in shots]
+        return laid_out, [self._limited(shot, sharers, image_budget) for shot in shots]
 
     def least_total(self, shots: Sequence[Shot]) -> int:
         return sum((shot.place and self.form.step_tokens) or self.least_tokens for shot in shots)
@@ -89,8 +95,9 @@ class ShotPlanner:
             duration = len(part.stills) / (fps := part.fps or budget.DEFAULT_FPS)
             frames = [(index / fps, (still, 0)) for index, still in enumerate(part.stills)]
         else:
-            duration = (survey := surveys[part.param]).duration
-            frames = [(at, (part, at)) for at in self.form.frame_times(part, survey, affordable * together)]
+            start, span = budget.chosen_span(part, surveys[part.param])
+            times = (start + at for at in self.form.frame_times(part, span, affordable * together))
+            duration, frames = span.duration, [(at, (part, at)) for at in times]
         groups = [frames[start : start + together] for start in range(0, len(frames), together)]
         shots = [
             Shot(
@@ -105,8 +112,11 @@ class ShotPlanner:
             return shots, [""] * (len(shots) + 1)
         return shots, self.form.texts([shot.seconds for shot in shots], duration)
 
-    def _limited(self, shot: Shot, count: int, sharers: int, image_budget: int | None) -> Shot:
-        limit = budget.image_limit(shot.part.sizing.low_detail, count, image_budget, self.default_tokens)
+    def _limited(self, shot: Shot, sharers: int, image_budget: int | None) -> Shot:
+        """A budget replaces the default, and `ImageBudget` then shares it out."""
+        limit = image_budget or self.default_tokens
+        if shot.part.sizing.low_detail:
+            limit = min(limit, budget.LOW_DETAIL_TOKENS)
         if image_budget is None and (shot.page or shot.place):
             limit = min(limit, max(1, self.context // 2 // sharers))
         if shot.place:
@@ -116,7 +126,10 @@ class ShotPlanner:
 
 def _pages(part: ImagePart, survey: Survey) -> list[Shot]:
     indices = budget.chosen_pages(part, survey)
-    return [Shot(part, ((part, index),), index + 1 if survey.is_document else None) for index in indices]
+    return [
+        Shot(part, ((part, index),), index + 1 if survey.is_document else None, pixels=survey.pixels)
+        for index in indices
+    ]
 
 
 def _page_texts(shots: Sequence[Shot]) -> list[str]:

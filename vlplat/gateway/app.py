@@ -13,6 +13,7 @@ from vlplat.gateway.access import Access, AccessGuard
 from vlplat.gateway.chat import chat_routes
 from vlplat.gateway.dashboard import dashboard_routes
 from vlplat.gateway.errors import handle_errors
+from vlplat.gateway.in_flight import BytesInFlight
 from vlplat.gateway.keys import key_routes
 from vlplat.gateway.metrics import Metrics
 from vlplat.gateway.models import model_routes
@@ -20,6 +21,7 @@ from vlplat.gateway.operations import Doorway, operation_routes
 from vlplat.gateway.overview import overview_routes
 from vlplat.gateway.phrased import PhrasedResponse
 from vlplat.gateway.placement import placement_routes
+from vlplat.gateway.request_id import RequestIds
 from vlplat.media.fetch import Fetcher
 
 
@@ -35,6 +37,8 @@ def create_app(
     metrics = Metrics(supervisor, router)
     handle_errors(app)
     app.add_middleware(AccessGuard, access=access)
+    app.add_middleware(BytesInFlight)
+    app.add_middleware(RequestIds)
     app.include_router(chat_routes(router, fetcher, metrics))
     app.include_router(model_routes(supervisor, router))
     app.include_router(placement_routes(supervisor))

@@ -4,14 +4,13 @@ import asyncio
 import json
 import logging
 import time
-import uuid
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from vlplat.cluster.relay import Relay
 from vlplat.cluster.router import Router
@@ -23,7 +22,7 @@ from vlplat.gateway.openai_request import ChatBody
 from vlplat.gateway.openapi import streams, takes
 from vlplat.gateway.translate import translate
 from vlplat.gateway.validation import read_body
-from vlplat.media.fetch import Fetcher
+from vlplat.media.fetch import Allowance, Fetcher
 from vlplat.protocol.chat import ChatRequest, Delta, Event, Failed, Finished
 from vlplat.protocol.cluster import Route
 from vlplat.protocol.errors import VlplatError, as_error, error_body
@@ -42,15 +41,24 @@ _STREAM_HEADERS = [
 def chat_routes(router: Router, fetcher: Fetcher, metrics: Metrics) -> APIRouter:
     routes = APIRouter(prefix="/v1/chat")
 
+    async def read(request: Request) -> ChatBody:
+        try:
+            return await read_body(request, ChatBody)
+        except VlplatError as refusal:
+            metrics.requests.labels(metrics.label(getattr(request.state, "model", "")), refusal.code).inc()
+            raise
+
     @routes.post("/completions", response_model=Completion, openapi_extra=takes(ChatBody) | streams(Chunk))
     async def chat(request: Request) -> Response:
         """OpenAI's chat completion, whole or streamed."""
-        return ChatResponse(await read_body(request, ChatBody), router, fetcher, metrics)
+        return ChatResponse(request, await read(request), router, fetcher, metrics)
 
     @routes.post("/count", response_model=Count, openapi_extra=takes(ChatBody))
-    async def count(request: Request) -> Response:
+    async def count(request: Request, thumbnails: bool = False) -> Response:
         """What a chat request's prompt and each of its images would take. Nothing is generated."""
-        return CountResponse(await read_body(request, ChatBody), router, fetcher, metrics)
+        response = CountResponse(request, await read(request), router, fetcher, metrics)
+        response.has_thumbnails = thumbnails
+        return response
 
     return routes
 
@@ -61,10 +69,13 @@ class ChatResponse(Response):
     No header is sent until the replica has accepted the request: a refusal is never inside a 200.
     """
 
-    def __init__(self, body: ChatBody, router: Router, fetcher: Fetcher, metrics: Metrics) -> None:
+    def __init__(
+        self, request: Request, body: ChatBody, router: Router, fetcher: Fetcher, metrics: Metrics
+    ) -> None:
         super().__init__()
         self._chat, self._router, self._fetcher, self._metrics = body, router, fetcher, metrics
-        self._id, self._started = f"chatcmpl-{uuid.uuid4().hex}", time.monotonic()
+        self._id, self._started = request.state.id, time.monotonic()
+        self._allowance = Allowance(request.state.holding.take)
         self._events: Mailbox[tuple[int, Event]] = Mailbox()  # each beside its choice's index
         self._relays: list[Relay] = []
         self._meter: Meter | None = None
@@ -81,26 +92,20 @@ class ChatResponse(Response):
             answering.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message = {**message, "headers": [*message["headers"], (b"x-request-id", self._id.encode())]}
-            await send(message)
-
         try:
             async with self._router.admit(self._chat.model, self._chat.n) as route:
                 self._meter = self._metrics.meter(self._chat.model, self._started)
-                request = await translate(self._chat, self._id, self._fetcher)
+                request = await translate(self._chat, self._id, self._fetcher, self._allowance)
+                self._chat.messages = []  # with the files' base64
                 with ExitStack() as relays:
-                    if whole := await self._reply(route, request, relays, send_with_id):
-                        await Response(json.dumps(whole), media_type="application/json")(
-                            scope, receive, send_with_id
-                        )
+                    if whole := await self._reply(route, request, relays, send):
+                        await Response(json.dumps(whole), media_type="application/json")(scope, receive, send)
         except Exception as error:
             if not isinstance(error, VlplatError):
                 logger.exception("%s failed", self._id)
             self._meter = self._meter or self._metrics.meter(self._chat.model, self._started)
             self._meter.outcome = (refusal := as_error(error, "The request")).code
-            await error_response(refusal)(scope, receive, send_with_id)
+            await error_response(refusal)(scope, receive, send)
         finally:
             if self._meter:
                 self._meter.close(sum(relay.deaths for relay in self._relays))
@@ -170,6 +175,8 @@ class ChatResponse(Response):
 
 
 class CountResponse(ChatResponse):
+    has_thumbnails = False
+
     async def _reply(self, route: Route, request: ChatRequest, relays: ExitStack, send: Send) -> object:
         await self._start(route, replace(request, count_only=True), relays, None)
         [(_, end), *_] = await self._events.take()
@@ -178,6 +185,8 @@ class CountResponse(ChatResponse):
         assert isinstance(end, Finished) and self._meter
         self._meter.outcome = "counted"
         now = self._router.table.routes.get(self._chat.model, route)  # it may have been asleep
+        if not self.has_thumbnails:
+            end = replace(end, seen=tuple(replace(seen, thumbnail=b"") for seen in end.seen))
         return count_reply(end, now.info.context_length or 0).model_dump()
 
 

@@ -48,13 +48,17 @@ class Metrics:
             "tokens", "Tokens: prompt, image, cached (of the prompt's) and completion", "kind"
         )
         self.resumes = counter("lost_replicas", "Times that a request lost its replica")
+        self.answers = Counter("vlplat_answers", "Answers begun, by any model", registry=self._registry)
         self._named: set[str] = set()
         router.table.on_change.append(self._forget_terminated)
 
-    def meter(self, model: str, started: float) -> "Meter":
+    def label(self, model: str) -> str:
         """Any name can be asked for, so only a launched model's becomes a label."""
         self._named.add(label := model if model in self._router.table.routes else "")
-        return Meter(self, label, started)
+        return label
+
+    def meter(self, model: str, started: float) -> "Meter":
+        return Meter(self, self.label(model), started)
 
     async def render(self) -> bytes:
         families = list(self._gateway_gauges())
@@ -93,6 +97,7 @@ class Meter:
         now = time.monotonic()
         if not self._has_begun and isinstance(event, Delta | Finished):
             self._metrics.first_token.labels(self._model).observe(now - self._last)
+            self._metrics.answers.inc()
         elif isinstance(event, Delta):
             for _ in event.generated:
                 self._next_token.observe((now - self._last) / len(event.generated))

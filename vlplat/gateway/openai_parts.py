@@ -11,6 +11,7 @@ from vlplat.protocol import limits
 Pixels = Annotated[int, Field(ge=0, le=2**24)]
 Side = Annotated[int, Field(ge=1, le=4096)]
 Fps = Annotated[float, Field(ge=0.001, le=1000)]
+Seconds = Annotated[float, Field(ge=0, le=10**7)]
 
 _KINDS = {"input_text": "text", "output_text": "text", "refusal": "text", "input_image": "image_url"}
 _KINDS |= {"image": "image_url", "video": "video_url", "input_video": "video_url"}
@@ -33,7 +34,7 @@ class PixelBounds(Body):
 
 
 class Sized(PixelBounds):
-    ignored = frozenset({"format", "mime_type"})
+    ignored = frozenset({"format", "mime_type", "filename"})
 
     detail: Literal["auto", "low", "high", "original"] = "auto"
     resized_width: Side | None = None
@@ -68,9 +69,28 @@ class ImageUrl(Paged):
     url: str = Field(description="A data URL, bare base64, an http(s) URL, or a path under --media-dir.")
 
 
-class File(Paged):
-    ignored = Sized.ignored | {"filename"}
+class Sampled(Sized):
+    fps: Fps | None = Field(
+        default=None, description="Frames to sample a second; for a list, the rate that it has."
+    )
+    nframes: int | None = Field(default=None, ge=1, le=limits.FRAMES, description="Frames to sample in all.")
+    video_start: Seconds = Field(default=0, description="The second from which to sample.")
+    video_end: Seconds | None = Field(default=None, description="The second before which to stop.")
 
+    @property
+    def video_options(self) -> list[str]:
+        return sorted(self.model_fields_set & {"fps", "nframes", "video_start", "video_end"})
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.nframes and self.fps:
+            raise ValueError("give fps or nframes, not both")
+        if self.video_end is not None and self.video_end <= self.video_start:
+            raise ValueError("video_end must be after video_start")
+        return self
+
+
+class File(Paged, Sampled):
     file_data: str = Field(description="A PDF, an image or a video, given as an image's url is.")
 
     @classmethod
@@ -84,12 +104,8 @@ class File(Paged):
         return data
 
 
-class VideoUrl(Sized):
+class VideoUrl(Sampled):
     url: str | list[str] = Field(description="A video, given as an image's url is; or a list of its frames.")
-    fps: Fps | None = Field(
-        default=None, description="Frames to sample a second; for a list, the rate that it has."
-    )
-    nframes: int | None = Field(default=None, ge=1, le=limits.FRAMES, description="Frames to sample in all.")
 
     @classmethod
     def respell(cls, data: Any) -> Any:
@@ -104,9 +120,9 @@ class VideoUrl(Sized):
         return data
 
     @model_validator(mode="after")
-    def _says_it_once(self) -> Self:
-        if self.nframes and (self.fps or isinstance(self.url, list)):
-            raise ValueError("nframes goes with neither fps nor a list of frames")
+    def _list_is_whole(self) -> Self:
+        if isinstance(self.url, list) and (others := [name for name in self.video_options if name != "fps"]):
+            raise ValueError(f"a list of frames is shown whole, so leave out {others[0]}")
         if isinstance(self.url, list) and not 0 < len(self.url) <= limits.FRAMES:
             raise ValueError(f"a list of frames has from 1 to {limits.FRAMES}")
         return self

@@ -1,5 +1,6 @@
 """Our events, in the shapes of OpenAI's replies."""
 
+import base64
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -165,6 +166,8 @@ def _shown(seen: Seen) -> shapes.ShownImage:
     )
     if seen.page:
         shown["page"] = seen.page
+    if seen.thumbnail:
+        shown["thumbnail"] = base64.b64encode(seen.thumbnail).decode()
     if seen.seconds:
         shown["seconds"] = [round(at, 3) for at in seen.seconds]
     return shown

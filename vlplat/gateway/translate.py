@@ -19,7 +19,12 @@ _FETCHES_AT_ONCE = 8
 _COPIED_BYTES = 4 * limits.MEDIA_BYTES  # each choice is a request of its own to a replica
 
 
-async def translate(body: ChatBody, request_id: str, fetcher: Fetcher) -> ChatRequest:
+async def translate(body: ChatBody, request_id: str, fetcher: Fetcher, allowance: Allowance) -> ChatRequest:
+    texts = (part.text or "" for message in body.messages for part in message.content)
+    characters = sum(map(len, texts)) + sum(len(message.reasoning_content) for message in body.messages)
+    if characters > limits.TEXT_CHARACTERS:
+        message = f"The messages have {characters:,} characters, which no context holds. Send less text."
+        raise VlplatError(message, 400, "context_length_exceeded", "messages")
     if body.top_logprobs and not body.logprobs:
         raise VlplatError('top_logprobs needs "logprobs": true.', param="top_logprobs")
     tools = read_tools(body.tools, body.tool_choice, body.parallel_tool_calls)
@@ -29,7 +34,7 @@ async def translate(body: ChatBody, request_id: str, fetcher: Fetcher) -> ChatRe
     urls = _urls(body.messages)
     if body.boxes and not urls:
         raise VlplatError("boxes needs an image to measure them in. Send one.", param="boxes")
-    files = await _fetch(urls, fetcher)
+    files = await _fetch(urls, fetcher, allowance)
     if body.n * sum(len(file.data) for file in files.values()) > _COPIED_BYTES:
         raise limits.over_limit(
             f"n times the files' size is over {_COPIED_BYTES // 2**20:,} MiB. Lower n.", "n"
@@ -101,8 +106,8 @@ def _urls(messages: Sequence[ChatMessage]) -> dict[str, str]:
     return urls
 
 
-async def _fetch(urls: Mapping[str, str], fetcher: Fetcher) -> dict[str, MediaFile]:
-    turn, allowance = asyncio.Semaphore(_FETCHES_AT_ONCE), Allowance()
+async def _fetch(urls: Mapping[str, str], fetcher: Fetcher, allowance: Allowance) -> dict[str, MediaFile]:
+    turn = asyncio.Semaphore(_FETCHES_AT_ONCE)
 
     async def fetch(url: str, param: str) -> MediaFile:
         async with turn:
@@ -143,13 +148,24 @@ def _media(
     if least and most and least > most:  # the part's own bound wins over the request's
         least, most = (least, None) if source.min_pixels else (None, most)
     sizing = Sizing(source.detail == "low", least, most, exact)
-    if isinstance(source, VideoUrl):
-        fps = None if source.nframes else source.fps or defaults.fps
-        if isinstance(source.url, str):
-            return VideoPart(**vars(files[param]), sizing=sizing, fps=fps, frames=source.nframes)
+    if isinstance(source, VideoUrl) and isinstance(source.url, list):
         stills = tuple(files[f"{param}[{index}]"] for index in range(len(source.url)))
         digest = hashlib.sha256("".join(still.digest for still in stills).encode()).hexdigest()
-        return VideoPart(b"", digest, param, sizing, fps, stills=stills)
-    if isinstance(source, File) and source.pages is None and formats.is_video(files[param].data):
-        return VideoPart(**vars(files[param]), sizing=sizing, fps=defaults.fps)
-    return ImagePart(**vars(files[param]), sizing=sizing, pages=page_ranges(source.pages))
+        return VideoPart(b"", digest, param, sizing, source.fps or defaults.fps, stills=stills)
+    file = files[param]
+    if isinstance(source, ImageUrl) or (isinstance(source, File) and not _is_video(source, file)):
+        return ImagePart(**vars(file), sizing=sizing, pages=page_ranges(source.pages))
+    fps = None if source.nframes else source.fps or defaults.fps
+    span = {"start": source.video_start, "end": source.video_end}
+    return VideoPart(**vars(file), sizing=sizing, fps=fps, frames=source.nframes, **span)
+
+
+def _is_video(source: File, file: MediaFile) -> bool:
+    """A GIF is one where it is given a video's options."""
+    asked = source.video_options
+    is_video = bool(formats.video_container(file.data)) if asked else formats.is_video(file.data)
+    if asked and not is_video:
+        raise VlplatError(f"The file at {file.param} is no video. Leave out {asked[0]}.", param=file.param)
+    if is_video and source.pages is not None:
+        raise VlplatError(f"The file at {file.param} is a video. Leave out pages.", param=file.param)
+    return is_video

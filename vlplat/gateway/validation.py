@@ -2,11 +2,15 @@
 
 import asyncio
 import json
+from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any, ClassVar
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, model_validator
+from starlette.datastructures import State
 
+from vlplat.gateway.in_flight import Holding
 from vlplat.protocol import limits
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.validation import Model, validate
@@ -51,9 +55,12 @@ class Body(BaseModel):
 
 async def read_body(request: Request, model: type[Model]) -> Model:
     """The limits are checked as it arrives: parsing holds up every other request, so it must be brief."""
-    _check_size(int(request.headers.get("content-length", 0)))
+    holding: Holding = request.state.holding
+    _check_size(announced := int(request.headers.get("content-length", 0)))
+    holding.check(announced)
     data, marks = bytearray(), 0
-    async for chunk in request.stream():
+    async for chunk in _chunks(request):
+        holding.take(len(chunk))
         data += chunk
         _check_size(len(data))
         marks += sum(chunk.count(mark) for mark in (b",", b"[", b"{") if mark in chunk)
@@ -61,10 +68,30 @@ async def read_body(request: Request, model: type[Model]) -> Model:
             raise limits.over_limit(
                 f"The request has more than {limits.JSON_MARKS:,} commas and brackets. Send less.", None
             )
-    return _parse(data, model) if len(data) < _INLINE_BYTES else await asyncio.to_thread(_parse, data, model)
+    parse = partial(_parse, data, model, request.state)
+    return parse() if len(data) < _INLINE_BYTES else await asyncio.to_thread(parse)
 
 
-def parse_json(text: str | bytearray) -> Any:
+async def _chunks(request: Request) -> AsyncIterator[bytes]:
+    """A sender that stalls or drips is given up, or it could hold memory for ever."""
+    stream, now = request.stream(), asyncio.get_running_loop().time
+    deadline = now() + limits.BODY_SILENCE_SECONDS
+    while True:
+        try:
+            async with asyncio.timeout_at(deadline):
+                chunk = await anext(stream, None)
+        except TimeoutError:
+            message = "The request's body stopped arriving. Check the connection, and send it again."
+            raise VlplatError(message, 408, "body_timeout") from None
+        if chunk is None:
+            return
+        deadline = min(
+            deadline + len(chunk) / limits.BODY_BYTES_A_SECOND, now() + limits.BODY_SILENCE_SECONDS
+        )
+        yield chunk
+
+
+def parse_json(text: str) -> Any:
     """Raises a ValueError, also where it is nested deeper than later steps could follow."""
     too_deep = limits.over_limit(
         f"The request's JSON is nested more than {limits.NESTING} deep. Flatten it.", None
@@ -88,9 +115,13 @@ def _check_size(size: int) -> None:
         raise VlplatError(message, 413, "body_too_large")
 
 
-def _parse(data: bytearray, model: type[Model]) -> Model:
+def _parse(data: bytearray, model: type[Model], state: State) -> Model:
     try:
-        fields = parse_json(data)
+        text = data.decode(json.detect_encoding(data), "surrogatepass")  # as `json.loads` would
+        data.clear()  # or a third copy would be held while it is parsed
+        fields = parse_json(text)
     except ValueError as error:
         raise VlplatError(f"The request's body is not valid JSON: {error}.") from error
+    if isinstance(fields, dict) and isinstance(fields.get("model"), str):
+        state.model = fields["model"]  # for the metrics, should the rest be refused
     return validate(fields, model)

@@ -14,12 +14,6 @@ DEFAULT_FPS = 2.0
 _FEWEST_FRAMES, _MOST_FRAMES = 4, 128  # that are sampled unasked
 
 
-def image_limit(low_detail: bool, images: int, budget: int | None, default: int) -> int:
-    """One image's limit. A request's `budget` is shared evenly among its images, and replaces the default."""
-    limit = default if budget is None else max(1, budget // images)
-    return min(limit, LOW_DETAIL_TOKENS) if low_detail else limit
-
-
 def enough_pixels(limit: int) -> int:
     """More than a family takes for so many tokens. Pictures are kept whole up to four times this."""
     return max(limit, DEFAULT_IMAGE_TOKENS) * 2048
@@ -56,8 +50,23 @@ def chosen_pages(part: ImagePart, survey: Survey) -> list[int]:
     return [number - 1 for first, last in ranges for number in range(first, last + 1)]
 
 
-def frame_times(part: VideoPart, survey: Survey, affordable: int, together: int) -> list[float]:
-    """Evenly spaced from the start. Unless the request says how many, no more than are `affordable`."""
+def chosen_span(part: VideoPart, survey: Survey) -> tuple[float, Survey]:
+    """The second at which the part that was asked for begins, and that part as a video of its own."""
+    if not survey.duration or (not part.start and part.end is None):
+        return 0.0, survey
+    rate = survey.count / survey.duration
+    if (first := math.floor(part.start * rate + 1e-6)) >= survey.count:
+        raise VlplatError(
+            f"The video at {part.param} ends at {survey.duration:.2f} s. Lower its video_start.",
+            param=part.param,
+        )
+    end = survey.count if part.end is None else min(survey.count, math.ceil(part.end * rate - 1e-6))
+    count = max(1, end - first)
+    return first / rate, Survey(count, duration=count / rate)
+
+
+def frame_count(part: VideoPart, survey: Survey, affordable: int, together: int) -> int:
+    """Unless the request says how many, no more than are `affordable`."""
     if part.frames or part.fps:
         count = min(part.frames or math.ceil(survey.duration * (part.fps or 0) - 1e-6), survey.count)
         if count > limits.FRAMES:
@@ -69,5 +78,4 @@ def frame_times(part: VideoPart, survey: Survey, affordable: int, together: int)
     else:
         usual = max(_FEWEST_FRAMES, round(survey.duration * DEFAULT_FPS))
         count = min(usual, _MOST_FRAMES, affordable, survey.count) // together * together
-    count = max(1, count)
-    return [index * survey.duration / count for index in range(count)]
+    return max(1, count)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -23,8 +23,13 @@ _ROOTED = re.compile(r"file:|/(?!9j/)", re.IGNORECASE)  # a JPEG's base64 begins
 class Allowance:
     """The bytes that one request's files may still take."""
 
-    def __init__(self) -> None:
-        self.spent, self._lock = 0, threading.Lock()
+    def __init__(self, hold: Callable[[int], None] = lambda _: None) -> None:
+        """`hold` is told of the bytes that did not come in the request itself, and may refuse them."""
+        self.spent, self._lock, self._hold = 0, threading.Lock(), hold
+
+    def spend_on_fetching(self, count: int) -> None:
+        self.spend(count)
+        self._hold(count)
 
     def spend(self, count: int) -> None:
         with self._lock:
@@ -49,7 +54,7 @@ class Fetcher:
     async def fetch(self, url: str, param: str, allowance: Allowance) -> MediaFile:
         try:
             if re.match(r"\s*https?://", url, re.IGNORECASE):
-                data = await self._downloader.download(url.strip(), allowance.spend)
+                data = await self._downloader.download(url.strip(), allowance.spend_on_fetching)
                 return await asyncio.to_thread(MediaFile.read, data, param)
             if len(url) < _SHORT and is_labelled(url):
                 return self._read(url, param, allowance)
@@ -80,7 +85,7 @@ class Fetcher:
                 )
             if (path := next((path for path in inside if path.is_file()), None)) is None:
                 raise UnusableError("is not a file in the server's --media-dir. Check the path.")
-            allowance.spend(size := path.stat().st_size)
+            allowance.spend_on_fetching(size := path.stat().st_size)
             with path.open("rb") as file:
                 return file.read(size)
         except (OSError, ValueError) as error:

@@ -18,6 +18,7 @@ from vlplat.protocol.media import Size
 # Pillow knows others, and would start Ghostscript for one of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _MOST_TIFF_PAGES = 10_000
+_MOST_PIXEL_ASPECT = 8  # more is a mistake in the tags
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -38,20 +39,24 @@ class ImageFile(Source):
 
     def __init__(self, data: bytes) -> None:
         self._data, image = data, _open(data)
+        pixels = image.width * image.height
         self._pages = _tiff_pages(image) if isinstance(image, TiffImageFile) else []
-        self.survey = Survey(len(self._pages) or 1, is_document=len(self._pages) > 1)
+        self.survey = Survey(len(self._pages) or 1, len(self._pages) > 1, pixels=pixels)
 
     def picture(self, at: float, enough: int) -> Picture:
         image = _open(self._data)  # anew, so that no pixels are kept
         if self._pages:
             image.seek(self._pages[int(at)])
+        aspect = _pixel_aspect(image)  # before loading, which turns a TIFF upright and drops that tag
         size = _load(image, enough)
         rgb = _to_rgb(image)
         if (factor := _surplus(rgb, enough)) > 1:
             rgb = rgb.reduce(factor)
+        if profile := image.info.get("nclx_profile"):  # of a HEIC
+            rgb = _in_srgb(rgb, profile["transfer_characteristics"], profile["color_primaries"])
         if (orientation := _orientation(image)) in _UPRIGHT:
             rgb, size = rgb.transpose(_UPRIGHT[orientation]), size[::-1] if orientation > 4 else size
-        return acceptable(_with_square_pixels(rgb, image), size)
+        return acceptable(_with_square_pixels(rgb, aspect), size)
 
 
 def _surplus(image: Image.Image, enough: int) -> int:
@@ -125,6 +130,12 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return rgb
 
 
+def _in_srgb(image: Image.Image, transfer: int, primaries: int) -> Image.Image:
+    from vlplat.media import hdr  # numpy is slow to import
+
+    return hdr.tone_map(image, 255, transfer, primaries) if transfer in hdr.TRANSFERS else image
+
+
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit scan white."""
     import numpy as np  # rarely needed, and slow to import
@@ -145,9 +156,19 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _with_square_pixels(upright: Image.Image, file: Image.Image) -> Image.Image:
-    """A fax has about half as many rows to the inch as columns."""
-    across, down = map(float, file.info.get("dpi", (1, 1)))
-    if file.format != "TIFF" or file.mode != "1" or not down or not 1.5 < across / down < 2.5:
+def _pixel_aspect(image: Image.Image) -> float:
+    """An upright pixel's height over its width. A fax has other numbers of rows and columns to the inch."""
+    if not isinstance(image, TiffImageFile):  # viewers ignore what other formats say of it
+        return 1.0
+    across, down = map(float, image.info.get("dpi") or image.info.get("resolution") or (1, 1))
+    if not (down > 0 and 1 / _MOST_PIXEL_ASPECT < across / down < _MOST_PIXEL_ASPECT) or 1 in (across, down):
+        return 1.0
+    return down / across if _orientation(image) > 4 else across / down
+
+
+def _with_square_pixels(upright: Image.Image, aspect: float) -> Image.Image:
+    if abs(aspect - 1) < 0.02:
         return upright
-    return upright.resize((upright.width, round(upright.height * across / down)))
+    width, height = upright.width * max(1, 1 / aspect), upright.height * max(1, aspect)
+    scale = min(1.0, math.sqrt(limits.PIXELS / (width * height)))
+    return upright.resize((round(width * scale), round(height * scale)))

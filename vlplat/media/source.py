@@ -1,5 +1,6 @@
 """What an opened file gives: a survey of itself, and pictures."""
 
+import io
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from vlplat.protocol.media import Size
 MAX_ASPECT = 100  # processors refuse thinner pictures
 MIN_SIDE = 4  # below this, processors can mistake a side for the channel axis
 MAX_PADDED_SIDE = 20_000
+_THUMBNAIL_SIDE = 256
 
 
 class UndecodableError(ValueError):
@@ -22,6 +24,7 @@ class Survey:
     count: int  # of pages, or of a video's frames
     is_document: bool = False
     duration: float = 0.0
+    pixels: int = 0  # of an image, or of a document's first page
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class Picture:
     image: Image.Image  # upright and RGB, as a person would see it
     original_size: Size  # upright too
     extent: tuple[float, float]  # of `image`, in the original's pixels. Padding makes it the larger.
+
+    def thumbnail(self) -> bytes:
+        """As JPEG."""
+        file = io.BytesIO()
+        self.image.reduce(math.ceil(max(self.image.size) / _THUMBNAIL_SIDE)).save(file, "JPEG")
+        return file.getvalue()
 
 
 class Source(ABC):

@@ -3,6 +3,7 @@
 import bisect
 import io
 import math
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import av
 from packaging.version import Version
 from PIL import Image
 
+from vlplat.media import hdr
 from vlplat.media.source import Picture, Source, Survey, UndecodableError, acceptable
 from vlplat.protocol import formats, limits
 
@@ -53,10 +55,11 @@ class VideoFile(Source):
         shown = round(frame.width * self._pixel_aspect) or 1, frame.height
         scale = min(1.0, math.sqrt(_KEPT_PIXELS / math.prod(shown)))
         width, height = (max(1, round(side * scale)) for side in shown)
-        image: Image.Image = frame.to_image(width=width, height=height, interpolation="BICUBIC")  # type: ignore[no-untyped-call]
-        if turns := round(frame.rotation / 90) % 4:
-            image = image.rotate(90 * turns, expand=True)
-        return acceptable(image, shown[::-1] if turns % 2 else shown)
+        image = _in_rgb(frame, width, height)
+        is_turned, flips = _orientation(frame)
+        for flip in flips:
+            image = image.transpose(flip)
+        return acceptable(image, shown[::-1] if is_turned else shown)
 
     def _frame(self, stamp: int) -> av.VideoFrame:
         key_stamp, key_number = self._keys[max(0, bisect.bisect_right(self._keys, (stamp, math.inf)) - 1)]
@@ -91,3 +94,27 @@ class VideoFile(Source):
             stream.codec_context.options = {"max_pixels": options["max_pixels"]}
             self._tick, self._pixel_aspect = float(stream.time_base), float(stream.sample_aspect_ratio or 1)
             yield from container.demux(stream)
+
+
+def _in_rgb(frame: av.VideoFrame, width: int, height: int) -> Image.Image:
+    size: dict[str, Any] = {"width": width, "height": height, "interpolation": "BICUBIC"}
+    if frame.color_trc not in hdr.TRANSFERS:
+        image: Image.Image = frame.to_image(**size)  # type: ignore[no-untyped-call]
+        return image
+    return hdr.tone_map(
+        frame.to_ndarray(format="rgb48le", **size), 65_535, frame.color_trc, frame.color_primaries
+    )
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[bool, list[Image.Transpose]]:
+    """Whether its display matrix swaps the sides, and the steps that apply it. It can mirror as well."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    xx, xy, _, yx, yy = struct.unpack_from("5i", bytes(matrix)) if matrix else (1, 0, 0, 0, 1)
+    is_turned = abs(xy) > abs(xx)
+    across, down = (yx, xy) if is_turned else (xx, yy)
+    steps = {
+        Image.Transpose.TRANSPOSE: is_turned,
+        Image.Transpose.FLIP_LEFT_RIGHT: across < 0,
+        Image.Transpose.FLIP_TOP_BOTTOM: down < 0,
+    }
+    return is_turned, [step for step, is_needed in steps.items() if is_needed]

@@ -34,7 +34,12 @@ class VideoForm:
 
     def frame_times(self, part: VideoPart, survey: Survey, affordable: int) -> list[float]:
         """The seconds of the frames to show. Unless the request says how many, no more than `affordable`."""
-        return budget.frame_times(part, survey, affordable, self.frames_together)
+        count = budget.frame_count(part, survey, affordable, self.frames_together)
+        return [index * survey.duration / survey.count for index in self.frame_indices(survey, count)]
+
+    def frame_indices(self, survey: Survey, count: int) -> list[int]:
+        """Evenly spaced from the first frame to the last, as Qwen's and LLaVA's makers take them."""
+        return [round(step * (survey.count - 1) / max(1, count - 1)) for step in range(count)]
 
     def texts(self, steps: Sequence[Sequence[float]], duration: float) -> list[str]:
         """What stands before each step, given by its frames' seconds, and after the last. Unless `joined`."""

@@ -4,6 +4,10 @@ from vlplat.protocol.errors import VlplatError
 
 BODY_BYTES = 256 * 2**20
 MEDIA_BYTES = 256 * 2**20  # of all files together, however they were sent
+BYTES_IN_FLIGHT = 512 * 2**20  # of bodies and fetched files, over all of a gateway's open requests
+BODY_SILENCE_SECONDS = 15.0
+BODY_BYTES_A_SECOND = 8192  # the least, on average
+TEXT_CHARACTERS = 20_000_000  # of all messages
 JSON_MARKS = 1_000_000  # commas and opening brackets: parsed, each can cost a hundred bytes
 NESTING = 100
 PARTS = 10_000  # messages and their parts

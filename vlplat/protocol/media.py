@@ -46,6 +46,8 @@ class VideoPart(MediaFile):
     fps: float | None = None
     frames: int | None = None
     stills: tuple[MediaFile, ...] = ()  # frames that the client sampled, in place of `data`
+    start: float = 0.0  # in seconds
+    end: float | None = None
 
 
 MediaPart = ImagePart | VideoPart
@@ -73,3 +75,4 @@ class Seen:
     processed_size: Size
     tokens: int
     frame: BoxFrame
+    thumbnail: bytes = field(default=b"", repr=False)  # of a page, as JPEG

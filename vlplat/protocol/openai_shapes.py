@@ -83,6 +83,7 @@ class ShownImage(TypedDict):
 
     part: str
     page: NotRequired[int]
+    thumbnail: NotRequired[str]  # of a page that is counted: JPEG, in base64
     seconds: NotRequired[list[float]]
     original_size: Dimensions
     processed_size: Dimensions

@@ -2,12 +2,14 @@
 
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.support.local import LocalModel, request, says
 from tests.support.photos import photo
+from vlplat.backends.native import engine
 from vlplat.protocol.chat import Failed, Finished, Sampling
 
 CAT, CUP = photo("chelsea", (200, 120)), photo("coffee", (200, 120))
@@ -42,7 +44,7 @@ def test_aborted_request_frees_its_work_at_any_point(model, steps):
     model.engine.drop(chat.id)
     assert not model.engine.busy
     assert model.engine.stats()["kv_blocks_used"] == 0
-    assert model.engine._encoder.current is None
+    assert not model.engine._encoder.images
     [after] = finish(model, add(model, CAT, "Describe."))
     assert isinstance(after.end, Finished)
 
@@ -191,3 +193,32 @@ def test_row_that_cannot_be_sampled_ends_its_request_alone(model):
     failed, finished = finish(model, broken, sound)
     assert "ZeroDivisionError" in failed.end.error.message
     assert finished.ids == expected.ids
+
+
+def test_small_image_is_encoded_in_turns_with_a_large_one(model):
+    def chats():
+        yield add(model, photo("astronaut", (640, 640)), "Describe.")
+        model.engine.step()
+        yield add(model, CAT, "Describe.")
+
+    both = list(chats())
+    model.engine.step()
+    assert len(model.engine._encoder.images) == 2
+    together = finish(model, *both)
+    with LocalModel(model.examined.subject.checkpoint.folder) as alone:
+        for result, chat in zip(together, both, strict=True):
+            assert_same(result, alone.ask(*chat.messages))
+
+
+def test_slow_device_takes_fewer_tokens_in_a_step_until_it_is_quick_again(model, monkeypatch):
+    clock, run, counts = [0.0], model.engine._runner.run, []
+
+    def slowly(chunks, requests):
+        counts.append(sum(chunk.end - chunk.start for chunk in chunks))
+        clock[0] += counts[-1] / (100 if len(counts) < 3 else 1000)
+        return run(chunks, requests)
+
+    monkeypatch.setattr(engine, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(model.engine._runner, "run", slowly)
+    finish(model, add(model, "a b " * 600, max_tokens=1))
+    assert counts[:4] == [256, 96, 96, 256]

@@ -119,3 +119,43 @@ def test_prompt_that_waits_for_room_is_not_walked_at_every_step(monkeypatch):
     assert len(walks) == 1
     scheduler.remove(running)
     assert sizes(run_step(scheduler)) == {"waiting": 16}
+
+
+@pytest.mark.parametrize("long_ones", [1, 3])
+def test_short_prompt_gets_its_token_in_the_next_step_behind_long_ones(long_ones):
+    scheduler = scheduler_of(blocks=400)
+    for number in range(long_ones):
+        scheduler.add(Sequence(f"long{number}", [number] * 400))
+    run_step(scheduler)
+    scheduler.add(Sequence("short", [8] * 5))
+    assert sizes(run_step(scheduler)) == {"short": 5, "long0": 4}
+    assert sizes(run_step(scheduler)) == {"short": 1, "long0": 15}
+
+
+def test_turn_of_a_long_conversation_counts_as_short():
+    scheduler = scheduler_of(blocks=400)
+    scheduler.add(first := Sequence("first", [1] * 200))
+    while first.remaining > 1:
+        run_step(scheduler)
+    scheduler.remove(first)
+    scheduler.add(Sequence("long", [2] * 400))
+    run_step(scheduler)
+    scheduler.add(Sequence("next turn", [1] * 200 + [3] * 6))
+    assert sizes(run_step(scheduler))["next turn"] == 6
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_long_prompts_finish_under_an_endless_stream_of_short_ones(seed):
+    rng, scheduler = random.Random(seed), scheduler_of(blocks=90)
+    long_ones = [Sequence(f"long{n}", [n] * rng.randrange(200, 350)) for n in range(3)]
+    for sequence in long_ones:
+        scheduler.add(sequence)
+    for turn in range(600):
+        while len(scheduler.waiting) < 8:
+            scheduler.add(Sequence(f"{turn} {rng.random()}", rng.choices(range(99), k=rng.randrange(2, 30))))
+        step = run_step(scheduler)
+        assert 0 < sum(sizes(step).values()) <= 16
+        for chunk in step.chunks:
+            if chunk.end == len(chunk.sequence.tokens) - 1 and chunk.sequence.tokens[-1] == 7:
+                scheduler.remove(chunk.sequence)
+    assert not set(long_ones) & {*scheduler.waiting, *scheduler.running}

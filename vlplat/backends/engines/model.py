@@ -87,10 +87,7 @@ class EngineModel(LoadedModel):
         intake = self._intake
         check_characters(request, _TOKEN_CHARACTERS * intake.context)
         request, shots = await intake.plan(request, VideoForm())
-        seen: list[Seen] = []
-        for shot in shots:
-            seen.append(await self._pictures.see(shot))
-            intake.check_seen(request, seen, len(shots))
+        shots, seen = await intake.see(request, shots, self._pictures.see)
         question = await asyncio.to_thread(write_question, request, self._engine, self._wording)
         # Counting costs the engine a second pass over the pictures, so it is asked only where that matters.
         images = [view.tokens for view in seen]

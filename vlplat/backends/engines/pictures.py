@@ -59,7 +59,8 @@ class Pictures:
         image = picture.image.resize(size, Image.Resampling.BICUBIC)
         url = _data_url(image, formats.is_jpeg(shot.questions[0][0].data))
         frame = BoxFrame(0, 0, *picture.extent, None)
-        seen = Seen("", None, (), picture.original_size, size, self._tokens(size), frame)
+        thumbnail = picture.thumbnail() if shot.page else b""
+        seen = Seen("", None, (), picture.original_size, size, self._tokens(size), frame, thumbnail)
         with self._lock:
             self._seen[_key(shot)] = seen
             if len(url) <= PIXEL_CACHE_BYTES:

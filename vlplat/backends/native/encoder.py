@@ -18,7 +18,7 @@ _PIXEL_WAIT_SECONDS = 0.01
 
 
 class Encoder:
-    """Encodes one image at a time, on the engine's thread.
+    """Encodes on the engine's thread: one image at a time, or a small one in turns with a large one.
 
     The forward pass runs in a greenlet, which a hook on each block can leave. So transformers' own modules
     pause between blocks without being rewritten, and with no second thread to compete for the cores.
@@ -26,12 +26,12 @@ class Encoder:
 
     def __init__(self, model: Ends, site: Site, cache_bytes: int) -> None:
         self.encoded = 0
-        self.current: PromptImage | None = None
+        self.images: dict[str, PromptImage] = {}  # that are being encoded, by their keys
         self._encode_image = model.encode_image
         self._site = site
         self._cache: LRUCache[str, torch.Tensor] = LRUCache(cache_bytes, lambda features: features.nbytes)
-        self._loader = ThreadPoolExecutor(1, "pixels", hardware.use_one_core)
-        self._pass: greenlet | None = None
+        self._loader = ThreadPoolExecutor(2, "pixels", hardware.use_one_core)
+        self._passes: dict[str, greenlet] = {}
         self._should_pause: Callable[[], bool] = bool
         for block in blocks_of(model.vision):
             block.register_forward_hook(self._maybe_pause)
@@ -40,23 +40,22 @@ class Encoder:
         return self._cache.get(key)
 
     def start(self, image: PromptImage) -> None:
-        self.current, self._pass = image, greenlet(lambda: self._encode(image))
+        self.images[image.layout.key] = image
+        self._passes[image.layout.key] = greenlet(lambda: self._encode(image))
 
-    def advance(self, should_pause: Callable[[], bool]) -> torch.Tensor | None:
+    def advance(self, key: str, should_pause: Callable[[], bool]) -> torch.Tensor | None:
         """Run until `should_pause`. Returns the features once the image is done."""
-        assert self._pass is not None
         self._should_pause = should_pause
         try:
-            features: torch.Tensor | None = self._pass.switch()
+            features: torch.Tensor | None = self._passes[key].switch()
             return features
         finally:
-            if self._pass.dead:
-                self.current = self._pass = None
+            if self._passes[key].dead:
+                del self.images[key], self._passes[key]
 
-    def cancel(self) -> None:
-        if self._pass is not None:
-            self._pass.throw()
-        self.current = self._pass = None
+    def cancel(self, key: str) -> None:
+        del self.images[key]
+        self._passes.pop(key).throw()
 
     def _encode(self, image: PromptImage) -> torch.Tensor:
         features = self._encode_image(to_site(self._pixels(image), self._site))
@@ -82,5 +81,5 @@ class Encoder:
     def _maybe_pause(self, *_: Any) -> None:
         pulse.beat()
         current = getcurrent()
-        if current is self._pass and current.parent is not None and self._should_pause():
+        if current in self._passes.values() and current.parent is not None and self._should_pause():
             current.parent.switch(None)

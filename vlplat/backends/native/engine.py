@@ -10,7 +10,7 @@ from vlplat.backends.native.blocks import BlockPool
 from vlplat.backends.native.encoder import Encoder
 from vlplat.backends.native.request import Request
 from vlplat.backends.native.runner import Runner
-from vlplat.backends.native.scheduler import Chunk, Scheduler
+from vlplat.backends.native.scheduler import SHORTER, Chunk, Scheduler, Step
 from vlplat.backends.native.sequence import ImageSpan, Sequence
 from vlplat.backends.sampler import Choice
 from vlplat.protocol.chat import Events, Failed
@@ -18,6 +18,8 @@ from vlplat.protocol.chat import Events, Failed
 logger = logging.getLogger(__name__)
 
 ENCODER_SLICE_SECONDS = 0.15  # about how long a running stream waits for someone else's image
+STEP_SECONDS = 1.0  # a slow device takes fewer tokens in a step, since a newcomer waits for its end
+_FEWEST_STEP_TOKENS = 32
 
 
 class Engine:
@@ -34,7 +36,7 @@ class Engine:
         self._runner, self._encoder, self._emit = runner, encoder, emit
         self._scheduler = Scheduler(pool, token_budget, runner.max_running, self._has_features)
         self._requests: dict[str, Request] = {}
-        self._steps = 0
+        self._steps, self._token_budget = 0, token_budget
 
     @property
     def busy(self) -> bool:
@@ -63,8 +65,8 @@ class Engine:
     def drop(self, request_id: str) -> None:
         if request := self._requests.pop(request_id, None):
             self._scheduler.remove(request.sequence)
-            if (image := self._encoder.current) and not self._waiting_for(image.layout.key):
-                self._encoder.cancel()
+            for key in [key for key in self._encoder.images if not self._waiting_for(key)]:
+                self._encoder.cancel(key)
 
     def step(self) -> None:
         """A failure ends the requests that had a part in it; the others go on."""
@@ -72,15 +74,34 @@ class Engine:
             step = self._scheduler.schedule()
             for sequence in step.preempted:
                 self._requests[sequence.id].features.clear()
-            if step.encode and self._encoder.current is None:
-                sequence, span = step.encode
-                self._encoder.start(self._requests[sequence.id].images[span.key])
-                self._scheduler.encoding_began()
+            self._start_encoding(step)
             if step.chunks:
+                began = time.monotonic()
                 self._decode(step.chunks)
-            self._encode()
+                self._fit_budget(step.chunks, time.monotonic() - began)
+            for key in list(self._encoder.images):
+                self._encode(key)
         except Exception as error:  # noqa: BLE001 (no part is known, so all are told)
             self._fail(list(self._requests), error, "The engine")
+
+    def _start_encoding(self, step: Step) -> None:
+        begun = list(self._encoder.images.values())
+        if step.encode and not begun:
+            sequence, span = step.encode
+            self._encoder.start(self._requests[sequence.id].images[span.key])
+            self._scheduler.encoding_began()
+        elif step.encode_smallest and len(begun) == 1:
+            sequence, span = step.encode_smallest
+            image = self._requests[sequence.id].images[span.key]
+            if SHORTER * image.layout.tokens <= begun[0].layout.tokens:
+                self._encoder.start(image)
+
+    def _fit_budget(self, chunks: list[Chunk], seconds: float) -> None:
+        """From steps that were full. It stays a multiple of what the kernels take at once."""
+        if (tokens := sum(chunk.end - chunk.start for chunk in chunks)) >= self._scheduler.token_budget:
+            affordable = int(tokens * STEP_SECONDS / max(seconds, 1e-3))
+            rounded = max(1, affordable // _FEWEST_STEP_TOKENS) * _FEWEST_STEP_TOKENS
+            self._scheduler.token_budget = min(self._token_budget, rounded)
 
     def _decode(self, chunks: list[Chunk]) -> None:
         """A step that fails is run again in halves, until it works or the request that causes it is alone."""
@@ -134,19 +155,19 @@ class Engine:
             self.drop(sequence.id)
         return [(sequence.id, event) for event in events]
 
-    def _encode(self) -> None:
-        if (image := self._encoder.current) is None:
+    def _encode(self, key: str) -> None:
+        if key not in self._encoder.images:  # its request has just failed
             return
         deadline = time.monotonic() + ENCODER_SLICE_SECONDS
-        waiting = self._waiting_for(image.layout.key)
+        waiting = self._waiting_for(key)
         try:
-            features = self._encoder.advance(lambda: time.monotonic() >= deadline)
+            features = self._encoder.advance(key, lambda: time.monotonic() >= deadline)
         except Exception as error:  # noqa: BLE001 (the requests are told)
             self._fail([request.job.id for request in waiting], error, "Encoding an image")
             return
         if features is not None:
             for request in waiting:
-                request.features[image.layout.key] = features
+                request.features[key] = features
 
     def _waiting_for(self, key: str) -> list[Request]:
         waiting = (self._requests[sequence.id] for sequence in self._scheduler.waiting)

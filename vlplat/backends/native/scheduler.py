@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from vlplat.backends.native.blocks import BlockPool
 from vlplat.backends.native.sequence import ImageSpan, Sequence
 
+SHORTER = 4  # work that is so many times smaller goes first
+MOST_OVERTAKINGS = 64  # of the head of the queue, which so cannot wait for ever
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -24,11 +27,12 @@ class Chunk:
 class Step:
     chunks: list[Chunk] = field(default_factory=list)
     encode: tuple[Sequence, ImageSpan] | None = None  # the image to encode next
+    encode_smallest: tuple[Sequence, ImageSpan] | None = None  # of the request with the least to encode
     preempted: list[Sequence] = field(default_factory=list)
 
 
 class Scheduler:
-    """First come, first served, except that a sequence which waits for the encoder lets others pass."""
+    """First come, first served, but a much shorter prompt goes first, and none waits for another's images."""
 
     def __init__(
         self,
@@ -41,11 +45,12 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self._token_budget, self._max_running = token_budget, min(max_running, token_budget)
+        self.token_budget, self._max_running = token_budget, min(max_running, token_budget)
+        self._most_tokens = token_budget
         self._has_features = has_features
         self._favours_fewest = False
         # Looking for room walks a whole prompt, and is in vain until blocks are freed or a prompt fills some.
-        self._lacks_room: Sequence | None = None
+        self._lack_room: set[Sequence] = set()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -53,7 +58,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self.pool.release(sequence)
-        self._lacks_room = None
+        self._lack_room.clear()
 
     def encoding_began(self) -> None:
         """The oldest takes turns with the one of fewest images, so a document holds up no photograph."""
@@ -62,14 +67,12 @@ class Scheduler:
     def schedule(self) -> Step:
         step = Step()
         self._make_room(step)
-        budget = self._token_budget
-        # Shortest first, so that a long prompt never takes a running stream's turn.
-        for sequence in sorted(self.running, key=lambda s: len(s.tokens) - s.computed):
-            budget -= self._add_chunk(step, sequence, budget)
-        if not step.preempted:
-            self._admit(step, budget)
+        # Where a slow device has had its budget lowered, streams still leave half of that to prompts.
+        budget = min(self._most_tokens, max(self.token_budget, len(self.running) + self.token_budget // 2))
+        is_overtaking = not step.preempted and self._admit(step, budget)
+        self._share_out(step, max(budget, len(self.running)), is_overtaking)
         if step.preempted or any(chunk.end - chunk.start > 1 for chunk in step.chunks):
-            self._lacks_room = None
+            self._lack_room.clear()
         return step
 
     def _make_room(self, step: Step) -> None:
@@ -82,33 +85,85 @@ class Scheduler:
                 step.preempted.append(newest)
                 self.preemptions += 1
 
-    def _admit(self, step: Step, budget: int) -> None:
+    def _admit(self, step: Step, budget: int) -> bool:
+        """In turn while the step has tokens to spare, and then short prompts alone. Says whether any was."""
+        spare, spare_for_short = budget - sum(sequence.remaining for sequence in self.running), budget
+        longest = max((sequence.remaining for sequence in self.running), default=0)
+        head: Sequence | None = None  # the first that is left waiting
         for sequence in list(self.waiting):
-            if budget == 0 or len(self.running) == self._max_running or sequence is self._lacks_room:
-                return
-            prefix = self.pool.cached_prefix(sequence)
-            # A block is spared for each running sequence, or the newcomer would be preempted at once.
-            if not self.pool.has_room(sequence, prefix, spare=len(self.running)):
-                self._lacks_room = sequence
-                return
-            cached = len(prefix) * self.pool.block_size
-            needed = (image for image in sequence.images if image.end > cached)
-            if lacking := next((image for image in needed if not self._has_features(sequence, image)), None):
-                if step.encode is None or (
-                    self._favours_fewest and len(sequence.images) < len(step.encode[0].images)
-                ):
-                    step.encode = sequence, lacking
-                continue
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-            self.pool.admit(sequence, prefix)
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = cached
-            budget -= self._add_chunk(step, sequence, budget)
+            is_head_due = head and head.overtaken >= MOST_OVERTAKINGS
+            if len(self.running) >= self._max_running or spare_for_short <= 0 or is_head_due:
+                break
+            in_turn = spare > 0 and head is None
+            may_start = in_turn or SHORTER * self._expected_tokens(sequence) <= longest
+            if not may_start or (prefix := self._prefix_if_room(sequence)) is None:
+                head, longest = head or sequence, max(longest, self._expected_tokens(sequence))
+            elif self._has_images(step, sequence, len(prefix) * self.pool.block_size):
+                self._start(sequence, prefix)
+                spare, longest = spare - sequence.remaining, max(longest, sequence.remaining)
+                spare_for_short -= 0 if in_turn else sequence.remaining
+                if head:
+                    head.overtaken += 1
+        return spare_for_short < budget
 
-    @staticmethod
-    def _add_chunk(step: Step, sequence: Sequence, budget: int) -> int:
-        count = min(budget, len(sequence.tokens) - sequence.computed)
-        if count:
-            step.chunks.append(Chunk(sequence, sequence.computed, sequence.computed + count))
-        return count
+    def _share_out(self, step: Step, budget: int, is_overtaking: bool) -> None:
+        """Shortest first, so that streams keep moving. The oldest prompt is sure of a share all the same."""
+        prompts = [sequence for sequence in self.running if sequence.remaining > 1]
+        counts = dict.fromkeys(self.running, 0) | {s: 1 for s in self.running if s.remaining == 1}
+        budget -= len(self.running) - len(prompts)
+        if prompts:
+            counts[prompts[0]] = min(prompts[0].remaining, -(-budget // SHORTER))
+            budget -= counts[prompts[0]]
+        for rank, sequence in enumerate(sorted(prompts, key=lambda sequence: sequence.remaining)):
+            lacking = sequence.remaining - counts[sequence]
+            if rank and is_overtaking and lacking > budget:  # filling the step would delay a first token
+                break
+            counts[sequence] += min(budget, lacking)
+            budget -= min(budget, lacking)
+        step.chunks = [Chunk(s, s.computed, s.computed + count) for s, count in counts.items() if count]
+        step.chunks.sort(key=lambda chunk: chunk.sequence.remaining)
+
+    def _expected_tokens(self, sequence: Sequence) -> int:
+        if sequence.expected_tokens is None:
+            self._cached_prefix(sequence)
+        return sequence.expected_tokens or 0
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        prefix = self.pool.cached_prefix(sequence)
+        sequence.expected_tokens = len(sequence.tokens) - len(prefix) * self.pool.block_size
+        return prefix
+
+    def _prefix_if_room(self, sequence: Sequence) -> list[int] | None:
+        if sequence in self._lack_room:
+            return None
+        prefix = self._cached_prefix(sequence)
+        # A block is spared for each running sequence, or the newcomer would be preempted at once.
+        if self.pool.has_room(sequence, prefix, spare=len(self.running)):
+            return prefix
+        self._lack_room.add(sequence)
+        return None
+
+    def _has_images(self, step: Step, sequence: Sequence, cached: int) -> bool:
+        """If not, the first that it lacks is offered to the encoder."""
+        needed = (image for image in sequence.images if image.end > cached)
+        if (lacking := next((i for i in needed if not self._has_features(sequence, i)), None)) is None:
+            return True
+        if step.encode is None or (
+            self._favours_fewest and len(sequence.images) < len(step.encode[0].images)
+        ):
+            step.encode = sequence, lacking
+        if step.encode_smallest is None or _to_encode(sequence, lacking) < _to_encode(*step.encode_smallest):
+            step.encode_smallest = sequence, lacking
+        return False
+
+    def _start(self, sequence: Sequence, prefix: list[int]) -> None:
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self.pool.admit(sequence, prefix)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+
+
+def _to_encode(sequence: Sequence, first: ImageSpan) -> int:
+    """Tokens, from that image to the end of the last."""
+    return sequence.images[-1].end - first.start

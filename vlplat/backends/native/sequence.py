@@ -22,6 +22,12 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # what the prefix cache gave on first admission
+    expected_tokens: int | None = None  # that it would have to compute, as first seen in the queue
+    overtaken: int = 0  # times, at the head of the queue
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.computed
 
     def images_within(self, start: int, end: int) -> range:
         """The indices of the images that have any of these tokens."""

@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 
+from vlplat.media.source import Survey
 from vlplat.models.video_form import VideoForm
 
 
 class NumberedFrames(VideoForm):
     def __init__(self, tile_tokens: int) -> None:
         self.step_tokens = tile_tokens
+
+    def frame_indices(self, survey: Survey, count: int) -> list[int]:
+        """The middles of equal parts."""
+        return [int((step + 0.5) * survey.count / count) for step in range(count)]
 
     def texts(self, steps: Sequence[Sequence[float]], duration: float) -> list[str]:
         return [*(f"Frame{number}: " for number in range(1, len(steps) + 1)), ""]

@@ -11,6 +11,7 @@ from PIL.Image import Image
 from transformers.models.smolvlm import video_processing_smolvlm as words
 from transformers.video_utils import VideoMetadata
 
+from vlplat.media.budget import frame_count
 from vlplat.media.source import Survey
 from vlplat.models.prompter import ImageLayout, Prompter, Tensors
 from vlplat.models.video_form import Place, VideoForm
@@ -27,7 +28,7 @@ class IntroducedFrames(VideoForm):
         rate = round(survey.count / survey.duration, 6)  # or a whole second could come out just short
         count, fps = min(self._processor.num_frames, affordable), self._processor.fps
         if part.frames or part.fps:
-            count = len(super().frame_times(part, survey, affordable))
+            count = frame_count(part, survey, affordable, 1)
             fps = max(fps, count / survey.duration)
         metadata = VideoMetadata(total_num_frames=survey.count, fps=rate, duration=survey.count / rate)
         return [int(index) / rate for index in self._processor.sample_frames(metadata, count, fps)]

@@ -1,0 +1,53 @@
+"""A bound on the bytes that a gateway's open requests hold together."""
+
+import threading
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from vlplat.protocol import limits
+from vlplat.protocol.errors import VlplatError
+
+_SMALL_BYTES = 2**16  # a request of no more is never refused, so that large ones cannot lock a chat out
+
+
+class BytesInFlight:
+    """Middleware. It gives each request a `Holding`, as `request.state.holding`."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self.total, self.lock = 0, threading.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        holding = scope.setdefault("state", {})["holding"] = Holding(self)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            holding.close()
+
+
+class Holding:
+    """One request's bytes. Thread-safe."""
+
+    def __init__(self, in_flight: BytesInFlight) -> None:
+        self._in_flight, self._held, self._is_open = in_flight, 0, True
+
+    def check(self, count: int) -> None:
+        if self._held + count > _SMALL_BYTES and self._in_flight.total + count > limits.BYTES_IN_FLIGHT:
+            raise VlplatError(
+                f"This gateway's open requests hold all of its {limits.BYTES_IN_FLIGHT // 2**20} MiB for "
+                "bodies and files. Try again shortly, or send fewer at once.",
+                429,
+                "queue_full",
+            )
+
+    def take(self, count: int) -> None:
+        with self._in_flight.lock:
+            if self._is_open:  # a thread that reads a file can outlive its request
+                self.check(count)
+                self._held += count
+                self._in_flight.total += count
+
+    def close(self) -> None:
+        with self._in_flight.lock:
+            self._in_flight.total -= self._held
+            self._held, self._is_open = 0, False
