@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.support.local import LocalModel, request, says
+from tests.support.local import LocalModel, assert_same, request, says
 from tests.support.photos import photo
 from vlplat.backends.native import engine
 from vlplat.protocol.chat import Failed, Finished, Sampling
