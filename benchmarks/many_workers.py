@@ -17,6 +17,7 @@ from vlplat.cluster.affinity import cache_keys
 from vlplat.cluster.reconciler import Reconciler, Start
 from vlplat.cluster.route_book import RouteBook
 from vlplat.cluster.router import Router
+from vlplat.cluster.state import State
 from vlplat.cluster.store import Store
 from vlplat.protocol.chat import ChatRequest, Message
 from vlplat.protocol.cluster import Heartbeat
@@ -48,12 +49,13 @@ def timed(label, work, times=1):
 
 class Simulation:
     def __init__(self, folder, workers):
-        self.now, self.path, self.book = 0.0, folder / "state.db", RouteBook()
+        self.now, self.store, self.book = 0.0, Store(folder / "state.db"), RouteBook()
         self.running = {f"worker-{index}": [] for index in range(workers)}
         self.restart()
 
     def restart(self):
-        self.reconciler = Reconciler(Store(self.path), lambda: self.now, 15)
+        self.state = State(self.store)
+        self.reconciler = Reconciler(self.state, lambda: self.now, 15)
 
     def beat(self, in_full):
         for name, replicas in self.running.items():
@@ -124,6 +126,8 @@ def main():
         timed("A gateway takes that change", lambda: router.table.apply(pickle.loads(pickle.dumps(change))))
         print(f"The whole routing table is {len(pickle.dumps(whole)) / 1024:.0f} KiB.")
 
+        with world.state.saving() as changes:
+            world.store.write(changes)
         world.restart()
         timed("A restarted supervisor adopts every replica", lambda: world.beat(True))
         assert world.reconcile() == 0

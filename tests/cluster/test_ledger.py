@@ -1,13 +1,19 @@
 import asyncio
 import os
+import random
+from collections import Counter
 
 import pytest
 
 from tests.support.hardware import GIB, devices, footprint_of
 from vlplat.cluster.devices import Survey
 from vlplat.cluster.ledger import Ledger
+from vlplat.cluster.reconciler import Reconciler, Stop
+from vlplat.cluster.state import State
+from vlplat.cluster.store import Store
+from vlplat.protocol.cluster import Heartbeat
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.models import Launch, LaunchOptions
+from vlplat.protocol.models import Exit, Launch, LaunchOptions, ReplicaInfo
 
 
 class Machine:
@@ -82,3 +88,81 @@ def test_models_together_keep_within_what_apples_gpu_may_have(shared):
     first, second = machine.launch_at_once(2)
     assert first.fits
     assert isinstance(second, VlplatError)
+
+
+class Fleet(Machine):
+    """A reconciler and one worker's ledger. Replicas load at once, and have no process."""
+
+    def __init__(self, shared, assume, folder):
+        super().__init__(shared, assume)
+        self.now, self.replicas = 0, {}
+        self.reconciler = Reconciler(State(Store(folder / "state.db")), lambda: self.now, 15)
+
+    def end(self, replica_id, cause):
+        self.ledger.release(replica_id)
+        ending = {"exit": Exit(cause=cause, message="It ended.")}
+        self.replicas[replica_id] = self.replicas[replica_id].model_copy(update=ending)
+
+    async def step(self):
+        self.now += 1
+        self.reconciler.observe(Heartbeat("worker", "address", list(self.replicas.values())))
+        self.replicas = {id_: info for id_, info in self.replicas.items() if not info.exit}
+        for action in self.reconciler.actions():
+            if isinstance(action, Stop):
+                self.end(action.replica_id, "stopped")
+                continue
+            id_, launch = action.replica_id, action.launch
+            info = self.replicas[id_] = ReplicaInfo(
+                replica_id=id_, model_uid=launch.name, launch_id=launch.id
+            )
+            try:
+                info.plan = await self.ledger.reserve(id_, os.getpid(), self.model, launch)
+            except VlplatError:
+                self.end(id_, "refused")
+            else:
+                self.ledger.settle(id_)
+                info.status = "READY"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_what_is_reserved_is_the_sum_of_the_live_replicas_plans(shared, tmp_path, seed):
+    fleet, choose = Fleet(shared, "cuda:0=80GiB,cuda:1=48GiB,cpu=256GiB", tmp_path), random.Random(seed)
+
+    def act():
+        name, count = choose.choice("abc"), choose.randint(1, 4)
+        live = [id_ for id_, info in fleet.replicas.items() if not info.exit]
+        if (model := fleet.reconciler.models.get(name)) is None:
+            options = LaunchOptions(kv_cache=choose.choice(["2GiB", "5GiB", None]))
+            fleet.reconciler.want(Launch(name, "/model", options), count)
+        elif live and choose.random() < 0.3:
+            fleet.end(choose.choice(live), "crash")
+        elif model.terminating or model.failure or choose.random() < 0.2:
+            fleet.reconciler.terminate(model)
+        else:
+            fleet.reconciler.scale(name, count)
+
+    async def run():
+        most_together = 0
+        for _ in range(40):
+            act()
+            await fleet.step()
+            live = [info for info in fleet.replicas.values() if not info.exit]
+            for device in (await fleet.ledger.survey()).devices:
+                uses = [(i.model_uid, use) for i in live for use in i.plan.devices if use.name == device.name]
+                planned = Counter()
+                for name, use in uses:
+                    planned[name] += use.used_bytes
+                assert device.models == planned
+                assert device.free_bytes + planned.total() <= device.total_bytes
+                if device.name != "cpu":
+                    most_together = max([most_together, *Counter(name for name, _ in uses).values()])
+        return most_together
+
+    assert asyncio.run(run()) > 1
+
+
+@pytest.mark.parametrize("assume", ["cuda:0=80GiB,cuda:1=24GiB", "cuda:0=80GiB,cpu=8GiB"])
+def test_as_many_replicas_launch_as_were_planned(shared, assume):
+    machine = Machine(shared, assume)
+    planned = asyncio.run(machine.ledger.plan(machine.model, LaunchOptions(), replicas=8)).fitting_replicas
+    assert 1 < planned == sum(not isinstance(own, VlplatError) for own in machine.launch_at_once(planned + 1))

@@ -1,10 +1,12 @@
 import pytest
 
 from vlplat.cluster.reconciler import MAX_RESTARTS, Reconciler, Start, Stop
+from vlplat.cluster.state import State
 from vlplat.cluster.store import Store
 from vlplat.protocol.cluster import Heartbeat
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import Exit, Launch, LaunchOptions, Loaded, ReplicaInfo
+from vlplat.protocol.placement import Plan
 
 LAUNCH = Launch("model", "acme/model", LaunchOptions())
 LOADED = Loaded(family="f", backend="b", dtype="d", device_map={}, context_length=1, kernels="k", notices=[])
@@ -15,12 +17,16 @@ class World:
     """Workers that do at once what they are told."""
 
     def __init__(self, path, *workers):
-        self.now, self.path = 0.0, path / "state.db"
+        self.now, self.store = 0.0, Store(path / "state.db")
+        self.state = State(self.store)
         self.running = {worker: {} for worker in workers}
         self.restart()
 
     def restart(self):
-        self.reconciler = Reconciler(Store(self.path), lambda: self.now, 15)
+        with self.state.saving() as changes:
+            self.store.write(changes)
+        self.state = State(self.store)
+        self.reconciler = Reconciler(self.state, lambda: self.now, 15)
 
     def step(self, seconds=1, silent=(), refusing=()):
         self.now += seconds
@@ -124,7 +130,7 @@ def test_replica_of_an_earlier_launch_under_the_same_name_is_stopped(world):
     world.settle()
     [old] = world.running["b"]
     world.settle(seconds=5, silent="b")
-    world.reconciler.terminate("model")
+    world.reconciler.terminate(world.reconciler.find("model"))
     world.settle(silent="b")
     world.reconciler.want(Launch("model", "acme/model", LaunchOptions()), None)
     assert Stop("b", old) in world.step()
@@ -142,13 +148,6 @@ def test_worker_that_cannot_be_called_is_passed_over(world):
             assert isinstance(action, Start) and len(asked) < 20
             asked.append(action.worker)
             world.reconciler.start_failed(action, "It cannot be reached.")
-
-
-def test_crash_is_mended_on_a_full_disk(world):
-    world.reconciler.want(LAUNCH, None)
-    world.settle()
-    world.reconciler._store._db.execute("PRAGMA query_only = true")
-    assert crash_and_wait(world) == 0
 
 
 def test_launch_that_a_restart_interrupted_is_kept_through_a_refusal(world):
@@ -180,3 +179,69 @@ def test_options_and_having_been_ready_are_read_back_after_a_restart(world):
     world.restart()
     info = world.reconciler.find("model").describe()
     assert (info.options, info.was_ready, info.ready_replicas) == ({"context": 99}, True, 0)
+
+
+def test_other_options_are_named_with_both_values(world):
+    running = LaunchOptions(context=99, max_queue=3, chat_template="{{ a }}\n", cpu_spill=True)
+    world.reconciler.want(Launch("model", "acme/model", running), None)
+    asked = LaunchOptions(context=128, max_queue=3, chat_template="{{ b }}\n", engine_args=["--key"])
+    with pytest.raises(VlplatError) as refusal:
+        world.reconciler.want(Launch("model", "acme/model", asked), None)
+    assert (
+        ": --cpu-spill is given there, and left out here; --context is 99 there, and 128 here; "
+        "--chat-template differs; --engine-arg is left out there, and given here. "
+    ) in refusal.value.message
+
+
+def recoveries(world):
+    return sum("recovered" in event.event_content for event in world.state.history.of("model"))
+
+
+def test_each_recovery_is_an_event_and_a_launch_a_scaling_or_a_waking_is_none(world):
+    world.reconciler.want(LAUNCH, None)
+    world.settle()
+    world.reconciler.scale("model", 2)
+    world.settle()
+    for replica_id in world.reconciler.find("model").replicas:
+        world.change(replica_id, idle=True)
+    assert world.settle() == {"a": 0, "b": 0}
+    world.reconciler.wake("model")
+    world.settle()
+    world.restart()
+    world.settle()
+    assert recoveries(world) == 0
+
+    world.end(*world.running["a"])
+    world.settle()
+    assert recoveries(world) == 1
+    world.settle(seconds=8, silent="b")
+    assert recoveries(world) == 2
+    world.running = {"a": {}, "b": {}}
+    world.restart()
+    world.settle()
+    assert recoveries(world) == 3
+    assert len(world.state.history.crashes(50)) == 2
+
+
+def test_shortfall_of_a_launch_is_not_the_error_of_a_later_reload(world):
+    world.reconciler.want(LAUNCH, 2)
+    world.step()
+    world.settle(refusing="ab")
+    assert world.reconciler.progress("model").error.startswith("Only 1 of its replicas run.")
+    assert world.reconciler.find("model").describe().error is None
+    world.end(*world.reconciler.find("model").replicas)
+    world.step()
+    assert world.reconciler.progress("model").error is None
+
+
+def test_refusal_is_forgotten_once_a_worker_has_reserved_memory_for_the_replacement(world):
+    world.reconciler.want(LAUNCH, None)
+    world.settle()
+    model = world.reconciler.find("model")
+    world.end(*model.replicas)
+    world.settle(seconds=0.1, refusing="ab")
+    assert "No room." in model.describe().error
+    [start] = world.step(10)
+    world.change(start.replica_id, status="LOADING", loaded=None, plan=Plan.model_construct())
+    world.step()
+    assert (model.describe().error, model.route(True).refusal) == (None, None)

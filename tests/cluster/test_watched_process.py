@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from vlplat import system
-from vlplat.cluster.watched_process import WatchedProcess
+from vlplat.cluster.watched_process import WatchedProcess, fatal_notice
 
 
 @pytest.mark.parametrize(
@@ -38,3 +38,21 @@ def test_kernels_count_is_read(tmp_path):
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/vmstat").write_text("pgfault 9\noom_kill 4\n")
     assert system.count_oom_kills(tmp_path) == 4
+
+
+def test_process_that_ends_itself_over_a_killed_engine_is_reported_by_that_cause(monkeypatch):
+    counts = iter([7, 8])
+    monkeypatch.setattr(system, "count_oom_kills", lambda: next(counts))
+    notice = fatal_notice("vLLM was killed by SIGKILL.")
+
+    async def run():
+        command = [sys.executable, "-c", f"print({notice!r}); exit(70)"]
+        process = await WatchedProcess(print, print).start(command, os.environ)
+        await process.exited.wait()
+        return await process.end("crash", "")
+
+    ending = asyncio.run(run())
+    assert (ending.message, ending.out_of_memory) == (
+        "vLLM was killed by SIGKILL. The kernel wanted its memory.",
+        True,
+    )

@@ -146,8 +146,9 @@ def test_answer_that_outlasts_the_drain_moves_on_with_no_death_laid_to_it(cluste
 def test_scaling_past_what_fits_fails_and_keeps_what_runs(cluster):
     cluster.launch()
     pids = cluster.ready(1)
-    weightless.install(cluster.plugin, weights=2**50)
+    (cluster.plugin / "no-room").touch()
     assert "does not fit" in cluster.site.run("scale", "m", "--replicas", "2", ok=False).stderr
+    assert cluster.site.http.get("/v1/models/m/progress").json()["error"] is None
     assert (cluster.ready(1), cluster.site.http.get("/v1/models/m").json()["replicas"]) == (pids, 1)
     cluster.launch()
 

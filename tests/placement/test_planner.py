@@ -14,6 +14,7 @@ from vlplat.models.pretrained import elements, hollow_model
 from vlplat.placement.device_map import modules_of
 from vlplat.placement.memory import Costs
 from vlplat.placement.planner import make_plan
+from vlplat.placement.replicas import plan_for_all
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import LaunchOptions
 from vlplat.protocol.placement import parse_assumed
@@ -55,7 +56,10 @@ def test_on_random_devices_a_plan_holds_or_its_remedies_do(shared, name):
         sizes["cpu"] = int(generator.uniform(4 * GIB, 3 * scale + 8 * GIB))
         machine = devices(",".join(f"{device}={size}" for device, size in sizes.items()))
         choices = {"cpu_spill": [False, False, True], "context": [None, None, 1000, 4096]}
-        choices |= {"max_image_tokens": [None, 300], "kv_cache": [None] * 3 + [3 * GIB] * model.batches}
+        choices |= {
+            "max_image_tokens": [None, 300],
+            "kv_cache": [None] * 3 + [3 * GIB, 2**24] * model.batches,
+        }
         options = LaunchOptions(**{option: generator.choice(values) for option, values in choices.items()})
         plan = make_plan(model, machine, options)
         outcomes[plan.fits, len(set(plan.device_map.values())) > 1] += 1
@@ -76,7 +80,7 @@ def test_on_random_devices_a_plan_holds_or_its_remedies_do(shared, name):
             assert options.context in (None, plan.context_length)
             assert plan.concurrent_requests >= 1
             continue
-        assert plan.short_bytes > 0
+        assert (plan.short_bytes > 0) == (" short." in plan.refusal) == (" free." in plan.refusal)
         for remedy in plan.remedies:
             smaller = model.model_copy(update={"layers": [model.quantised_layer] * len(model.layers)})
             mended = make_plan(
@@ -86,6 +90,9 @@ def test_on_random_devices_a_plan_holds_or_its_remedies_do(shared, name):
             )
             assert mended.fits, remedy
             assert remedy.text in plan.refusal
+            if remedy.model or "quantize" in remedy.options:
+                rest = options.model_dump() | remedy.options | {"quantize": None}
+                assert not make_plan(model, machine, LaunchOptions(**rest)).fits, remedy
     assert outcomes[True, False] and outcomes[True, True] and outcomes[False, False] + outcomes[False, True]
 
 
@@ -279,3 +286,53 @@ def test_graphs_are_counted_only_where_one_card_has_the_whole_decoder(shared):
     costs, whole = Costs(model, "cuda:0", "bfloat16", 4096, 256), dict.fromkeys(modules_of(28), "cuda:0")
     graphs = costs.share(whole).working - costs.share(whole | {"layers.27": "cuda:1"}).working
     assert 2 * 256 * model.vocabulary * 2 < graphs < GIB / 2  # the logits, in the graph and copied out
+
+
+def test_small_kv_cache_is_no_lack_of_memory_and_is_not_mended_by_quantising(plan):
+    refused = plan(QWEN_7B, "cuda:0=80GiB", kv_cache="100MiB")
+    assert (refused.fits, refused.short_bytes) == (False, 0)
+    assert refused.refusal.startswith("A context of 4,096 tokens needs 224.0 MiB of KV cache")
+    texts = [remedy.text for remedy in refused.remedies]
+    assert texts == ["Give --context 1536", "Give --kv-cache 224MiB", "Leave out --kv-cache"]
+    assert plan(QWEN_7B, "cuda:0=80GiB", kv_cache="224MiB").fits
+
+
+def test_replicas_are_counted_over_workers_and_remedies_hold_for_their_number(shared):
+    def planned(assumes, replicas, **options):
+        model = footprint_of(shared / "checkpoints" / LLAVA)
+        plans = [make_plan(model, devices(own), LaunchOptions(**options), replicas) for own in assumes]
+        return plan_for_all(plans, replicas)
+
+    workers = ["cuda:0=4GiB", "cuda:0=24GiB", "cuda:0=24GiB,cuda:1=24GiB"]
+    assert planned(workers, 3).fits
+    assert [remedy.options for remedy in planned(workers, 4).remedies] == [{"replicas": 3}]
+    remedies = [remedy for remedy in planned(["cuda:0=12GiB"], 2).remedies if not remedy.model]
+    assert {"replicas" in remedy.options for remedy in remedies} == {True, False}
+    for remedy in remedies:
+        assert planned([remedy.assume or "cuda:0=12GiB"], **{"replicas": 2} | remedy.options).fits
+
+
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"dtype": "float32"},
+        {"quantize": "int8"},
+        {"devices": "cpu"},
+        {"device_map": {"vision": "cpu", "embeddings": 0, "layers.0-31": 0, "head": 0}},
+        {"context": 1024},
+        {"kv_cache": "3GiB"},
+        {"max_image_tokens": 100},
+        {"tp": 2},
+        {"engine_args": ["-x"]},
+        {"engine_python": "/bin/python"},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_launch_option_changes_the_plan_or_is_refused_by_name(plan, backend, option):
+    try:
+        outcome = plan(LLAVA, "cuda:0=80GiB", backend, **option)
+    except VlplatError as refusal:
+        assert f"--{next(iter(option)).replace('_', '-').removesuffix('s')}" in refusal.message
+    else:
+        assert outcome != plan(LLAVA, "cuda:0=80GiB", backend)

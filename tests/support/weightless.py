@@ -44,6 +44,8 @@ class Weightless(Examined):
         self._settings = json.loads((folder / "config.json").read_text())
         if os.environ.get("WEIGHTLESS_BYTES"):  # as if this worker were a smaller machine
             self._settings["weights"] = int(os.environ["WEIGHTLESS_BYTES"])
+        if (folder / "no-room").exists():  # as if another program had taken the memory
+            self._settings["weights"] = 2**50
         self.footprint = Footprint(
             **{"family": "weightless", "backend": "weightless", "batches": False, "splits": False},
             **{"context": 4096, "longest_context": 4096, "hidden": 1, "inner": 1, "query_width": 1},
@@ -101,6 +103,8 @@ class Model(LoadedModel):
             self._hoard.append(b"x" * 20 * 2**20)
             pulse.beat()
             await asyncio.sleep(0)
+        if prompt == "Lose a thread.":
+            threading.Thread(target=lambda: {}["the cause"]).start()
         if prompt == "Fork.":
             subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
         for _ in range(30 * (prompt == "Slowly.")):  # six seconds of work before the first token

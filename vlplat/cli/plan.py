@@ -13,6 +13,7 @@ from vlplat.cluster.ledger import Ledger
 from vlplat.cluster.planning import Planner
 from vlplat.models.registry import load_registry
 from vlplat.placement.device_map import describe_modules
+from vlplat.placement.replicas import plan_for_all
 from vlplat.protocol.models import LaunchOptions
 from vlplat.protocol.placement import DeviceUse, Plan, devices_in, parse_assumed
 from vlplat.protocol.sizes import format_size
@@ -40,7 +41,8 @@ def plan(ref: str, options: dict[str, Any], assume: str | None, as_json: bool) -
             checked = validate({name: body[name] for name in options if name != "replicas"}, LaunchOptions)
             assumed = [] if assume is None else parse_assumed(assume)
             # As the server that a launch would start.
-            made = asyncio.run(Planner(Ledger(), allow_remote_code=False).plan(source, checked, assumed))
+            planner, replicas = Planner(Ledger(), allow_remote_code=False), options.get("replicas") or 1
+            made = plan_for_all([asyncio.run(planner.plan(source, checked, assumed, replicas))], replicas)
     if as_json:
         print_json(made.model_dump())
     else:
@@ -63,6 +65,8 @@ def _draw(made: Plan) -> Text:
         f"tokens.\nRequests at once: {made.concurrent_requests:,}, each of {made.request_tokens:,} tokens "
         f"with an image of {made.image_tokens:,}."
     )
+    if made.fitting_replicas > 1:
+        summary += f"\nAll {made.fitting_replicas:,} replicas fit. These figures are the first one's."
     notes = [f"Note: {notice}" for notice in made.notices]
     return text.append(printable("\n".join(["", made.refusal or summary, *notes])))
 

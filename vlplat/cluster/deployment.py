@@ -39,6 +39,9 @@ class Deployment:
     failure: str | None = None  # of a crash loop; nothing more is started
     problem: str | None = None  # why no worker would take the last replica
     shortfall: str | None = None  # why it has fewer than were last asked for
+    scaled_to: int | None = None  # as last asked for, where that was not by its launch
+    is_waking: bool = False
+    is_degraded: bool = False  # it has lost replicas, which are not all back
     refused: dict[str, str] = field(default_factory=dict)  # by worker, in this round of attempts
     rounds: int = 0
     crashes: int = 0  # since the last completed request
@@ -67,10 +70,18 @@ class Deployment:
             return "IDLE" if self.idle else "READY"
         return "LOADING" if any(r.info.status == "LOADING" for r in self.replicas.values()) else "CREATING"
 
+    def scale(self, replicas: int) -> None:
+        self.wanted, self.scaled_to, self.proven = replicas, replicas, min(self.proven, replicas)
+        self.refused, self.not_before, self.problem, self.shortfall = {}, 0.0, None, None
+        self.wake()
+
+    def wake(self) -> None:
+        self.idle, self.is_waking = False, self.idle or self.is_waking
+
     def progress(self) -> Progress:
         """That of the replica which is furthest behind."""
-        if self.shortfall:
-            return Progress(stage="failed", error=f"Only {self.wanted} of its replicas run. {self.shortfall}")
+        if self.shortfall and not self.scaled_to:  # a scaling's caller has been told
+            return Progress(stage="failed", error=self.shortfall)
         if self.idle or len(self.ready) >= self.wanted:
             return Progress(stage="ready", progress=1.0)
         if self.failure:

@@ -15,7 +15,7 @@ from vlplat.protocol.errors import VlplatError
 
 SUPERVISOR, WORKER = "supervisor", "worker"  # their actors' ids
 JOIN_PATH, PROOF_HEADER = "/v1/cluster/join", "x-vlplat-proof"
-PROTOCOL = 2  # of the messages between a cluster's processes
+PROTOCOL = 3  # of the messages between a cluster's processes
 
 Locate = Callable[[], Awaitable[str]]
 

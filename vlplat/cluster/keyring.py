@@ -10,15 +10,18 @@ from vlplat.protocol.keys import KEY_PREFIX, KeyInfo, KeyRole, NewKey, hash_key
 
 
 class Keyring:
+    """Only `create` and `revoke` touch the store. Another thread may read meanwhile."""
+
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._store, self._keys = store, store.keys()
+        self.has_lost_keys = store.requires_keys() and not self._keys
 
     def roles(self) -> dict[str, KeyRole]:
         """By each key's hash."""
-        return {digest: info.role for digest, info in self._store.keys().items()}
+        return {digest: info.role for digest, info in self._keys.items()}
 
     def describe(self) -> list[KeyInfo]:
-        return list(self._store.keys().values())
+        return sorted(self._keys.values(), key=lambda info: (info.created, info.name))
 
     def create(self, name: str, role: KeyRole) -> NewKey:
         if not re.fullmatch(r"\w[\w .@-]{0,63}(?<! )", name):
@@ -31,7 +34,8 @@ class Keyring:
             )
         key = KEY_PREFIX + secrets.token_urlsafe(32)
         info = KeyInfo(name=name, role=role, created=int(time.time()), ends_with=key[-4:])
-        self._store.add_key(hash_key(key.encode()), info)
+        self._store.add_key(digest := hash_key(key.encode()), info)
+        self._keys, self.has_lost_keys = self._keys | {digest: info}, False
         return NewKey(**info.model_dump(), key=key)
 
     def revoke(self, name: str, allow_keyless: bool) -> None:
@@ -47,4 +51,5 @@ class Keyring:
                 409,
                 "last_key",
             )
-        self._store.delete_key(name)
+        self._store.delete_key(name, is_last=len(names) == 1)
+        self._keys = {digest: info for digest, info in self._keys.items() if info.name != name}

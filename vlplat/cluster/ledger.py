@@ -68,7 +68,9 @@ class Ledger:
         except TimeoutError:
             raise launch_error("NVIDIA's driver does not answer. Check it with nvidia-smi.") from None
 
-    async def plan(self, model: Footprint, options: LaunchOptions, own_bytes: int = 0) -> Plan:
+    async def plan(
+        self, model: Footprint, options: LaunchOptions, own_bytes: int = 0, replicas: int = 1
+    ) -> Plan:
         """`own_bytes` is what the model's process already holds of the host's memory."""
         survey = await self.survey()
         devices = [
@@ -87,7 +89,7 @@ class Ledger:
         if model.sees_cards and not any(device.uuid for device in survey.devices):
             survey.problems.append("torch sees a card that NVML does not report, so no model is put on it.")
         try:
-            plan = await asyncio.to_thread(make_plan, model, devices, options)
+            plan = await asyncio.to_thread(make_plan, model, devices, options, replicas)
         except VlplatError as error:
             error.message = " ".join([error.message, *survey.problems])
             raise
@@ -141,11 +143,9 @@ def _unusable(model: Footprint, survey: Survey) -> dict[str, str]:
 
 
 def _less(device: Device, untaken: int, reservations: list[_Reservation]) -> Device:
-    models = {
-        held.model: use.used_bytes
-        for held in reservations
-        for use in held.plan.devices
-        if use.name == device.name
-    }
+    models: dict[str, int] = {}
+    for held in reservations:
+        for use in (use for use in held.plan.devices if use.name == device.name):
+            models[held.model] = models.get(held.model, 0) + use.used_bytes
     free = min(device.free_bytes - untaken, device.total_bytes - sum(models.values()))
     return device.model_copy(update={"free_bytes": max(0, free), "models": models})

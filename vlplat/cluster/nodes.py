@@ -18,14 +18,15 @@ from vlplat.protocol import settings
 
 @asynccontextmanager
 async def running_supervisor(pool: Pool) -> AsyncIterator[asyncio.Task[None]]:
-    with sole_supervisor(), closing(Store(settings.state_database())) as store:
-        supervisor = Supervisor(store)
+    with sole_supervisor(), closing(await asyncio.to_thread(Store, settings.state_database())) as store:
+        supervisor = await asyncio.to_thread(Supervisor, store)
         await pool.serve(SUPERVISOR, supervisor)
         loop = asyncio.create_task(supervisor.run())
         try:
             yield loop
         finally:
             loop.cancel()
+            await supervisor.close()
 
 
 @asynccontextmanager

@@ -52,7 +52,9 @@ class Planner:
                 "that has vLLM."
             )
 
-    async def plan(self, source: str, options: LaunchOptions, assumed: Sequence[Device] = ()) -> Plan:
+    async def plan(
+        self, source: str, options: LaunchOptions, assumed: Sequence[Device] = (), replicas: int = 1
+    ) -> Plan:
         """`assumed` is another machine, whose disk and whose server's settings are not known."""
         if not assumed:
             self.check_allowed(options)
@@ -64,10 +66,15 @@ class Planner:
             snapshot = await obtain_preview(ref)
             if not snapshot.disk_refusal:  # or freeing the disk would seem to change nothing
                 self._previews[ref] = snapshot
-        return await self.plan_snapshot(source, snapshot, options, assumed)
+        return await self.plan_snapshot(source, snapshot, options, assumed, replicas)
 
     async def plan_snapshot(
-        self, source: str, snapshot: Snapshot, options: LaunchOptions, assumed: Sequence[Device] = ()
+        self,
+        source: str,
+        snapshot: Snapshot,
+        options: LaunchOptions,
+        assumed: Sequence[Device] = (),
+        replicas: int = 1,
     ) -> Plan:
         path = snapshot.path
         try:
@@ -79,13 +86,13 @@ class Planner:
             message = error.message.replace(str(path), source)
             raise VlplatError(message, error.status, error.code, error.param) from error
         if assumed:
-            plan = await asyncio.to_thread(make_plan, model, _with_host(assumed), options)
+            plan = await asyncio.to_thread(make_plan, model, _with_host(assumed), options, replicas)
         elif model.runs_bundled_code and not self._allow_remote_code:
             raise remote_code_forbidden()
         else:
-            plan = await self._ledger.plan(model, options)
+            plan = await self._ledger.plan(model, options, replicas=replicas)
         if plan.fits and snapshot.disk_refusal and not assumed:
-            plan.fits, plan.refusal = False, snapshot.disk_refusal
+            plan.fits, plan.fitting_replicas, plan.refusal = False, 0, snapshot.disk_refusal
         plan.notices += [_NO_WEIGHTS] * is_config_alone
         return plan
 

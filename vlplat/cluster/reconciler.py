@@ -1,4 +1,4 @@
-"""What should run, what does run, and what to do about the difference. No network I/O happens here."""
+"""What should run, what does run, and what to do about the difference. No I/O happens here."""
 
 import time
 import uuid
@@ -9,8 +9,9 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from vlplat.cluster import conflicts
 from vlplat.cluster.deployment import Deployment, Replica
-from vlplat.cluster.store import Store
+from vlplat.cluster.state import State
 from vlplat.protocol.cluster import Heartbeat, ModelEvent, Vitals
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import Exit, Launch, Progress, ReplicaInfo
@@ -49,65 +50,73 @@ class Worker:
 class Reconciler:
     """Launching, scaling, recovering and restarting are all `observe`, then `actions`."""
 
-    def __init__(self, store: Store, clock: Callable[[], float], worker_timeout: float) -> None:
-        self._store, self._clock, self._worker_timeout = store, clock, worker_timeout
-        self.models = {model.launch.name: model for model in store.models()}
-        for model in self.models.values():
-            model.restored = True
+    def __init__(self, state: State, clock: Callable[[], float], worker_timeout: float) -> None:
+        self._state, self._clock, self._worker_timeout = state, clock, worker_timeout
+        self.models = state.models
         self.workers: dict[str, Worker] = {}
-        self._awaited, self._started_at = store.workers(), clock()
+        self._awaited, self._started_at = set(state.stored_workers), clock()
         self._failures: LRUCache[str, str] = LRUCache(256)  # the name is free, the cause still visible
+        self._terminated: LRUCache[str, bool] = LRUCache(256)  # whether each had been ready
 
     def is_settled(self, model: Deployment) -> bool:
         return not (model.restored and self._awaited)
 
     # What users ask for.
 
-    def want(self, launch: Launch, replicas: int | None) -> None:
+    def check_launch(self, launch: Launch, replicas: int | None) -> Deployment | None:
+        """What `want` would add, or None where that runs already. It changes nothing."""
         name, model = launch.name, self.models.get(launch.name)
         if model is None or (model.failure and not model.replicas):
-            fresh = Deployment(launch, int(time.time()), replicas or (model.wanted if model else 1))
-            self._store.save(fresh)
-            self._failures.pop(name, None)
-            self.models[name] = fresh
-            self._note(fresh, "INFO", f"Launched {launch.source}.")
-        elif model.terminating or model.failure:
+            return Deployment(launch, int(time.time()), replicas or (model.wanted if model else 1))
+        if model.terminating or model.failure:
             raise VlplatError(f"{name} is being terminated. Launch it again in a moment.", 409, "name_taken")
-        elif model.launch != launch:
-            other = "with other options" if model.launch.source == launch.source else model.launch.source
-            message = f"{name} is already running {other}. Terminate it first, or give another --name."
-            raise VlplatError(message, 409, "name_taken", "model_uid")
-        elif replicas not in (None, model.wanted):
+        if model.launch != launch:
+            raise conflicts.other_launch(model.launch, launch)
+        if replicas not in (None, model.wanted):
             message = f"{name} is already running, with {model.wanted} replicas. `vlplat scale` changes that."
             raise VlplatError(message, 409, "name_taken", "replicas")
-        else:
-            model.shortfall = None
+        return None
 
-    def scale(self, name: str, replicas: int) -> Deployment:
+    def want(self, launch: Launch, replicas: int | None) -> None:
+        if fresh := self.check_launch(launch, replicas):
+            self._failures.pop(launch.name, None)
+            self._terminated.pop(launch.name, None)
+            self.models[launch.name] = fresh
+            self._state.note_changed(launch.name)
+            self._note(fresh, "INFO", f"Launched {launch.source}.")
+        else:
+            self.models[launch.name].shortfall = None
+
+    def find_running(self, name: str) -> Deployment:
         model = self.find(name)
         if model.terminating or model.failure:
             raise VlplatError(f"{name} is not running. Launch it again.", 409, "model_not_ready")
-        model.wanted, model.proven, model.idle = replicas, min(model.proven, replicas), False
-        model.refused, model.not_before, model.problem, model.shortfall = {}, 0.0, None, None
-        self._store.save(model)
+        return model
+
+    def scale(self, name: str, replicas: int) -> Deployment:
+        model = self.find_running(name)
+        model.scale(replicas)
+        self._state.note_changed(name)
         self._note(model, "INFO", f"Scaled to {replicas}.")
         return model
 
     def wake(self, name: str) -> None:
         if (model := self.find(name)).idle and not model.terminating:
-            model.idle = False
-            self._store.save(model)
+            model.wake()
+            self._state.note_changed(name)
             self._note(model, "INFO", "A request woke it.")
 
-    def terminate(self, name: str) -> Deployment:
-        model = self.find(name)
-        self._store.delete(name)
-        model.terminating = True
-        return model
+    def terminate(self, model: Deployment) -> None:
+        model.terminating, self._terminated[model.launch.name] = True, bool(model.proven)
+        self._state.note_changed(model.launch.name)
 
     def find(self, name: str) -> Deployment:
         if model := self.models.get(name):
             return model
+        if name in self._terminated:
+            when = "" if self._terminated[name] else " before it was ready"
+            message = f"{name} was terminated{when}. `vlplat launch --model …` starts it again."
+            raise VlplatError(message, 404, "model_not_found", "model")
         if failure := self._failures.get(name):
             raise VlplatError(f"{name} is not running. {failure}", 404, "model_not_found", "model")
         running = f"Running: {', '.join(list(self.models)[:20])}." if self.models else "Nothing is running."
@@ -126,7 +135,7 @@ class Reconciler:
             if beat.replicas is None:
                 return False
             if beat.worker not in self._awaited:
-                self._store.set_worker(beat.worker, True)
+                self._state.note_worker(beat.worker, True)
             worker = self.workers[beat.worker] = Worker(beat.address, self._clock())
             self._awaited.discard(beat.worker)
             for model in (model for model in self.models.values() if model.problem):
@@ -163,7 +172,7 @@ class Reconciler:
         if info.exit:
             kind: Any = "INFO" if info.exit.cause == "stopped" else "ERROR"
             fields = {"replica_id": info.replica_id, "worker": worker, "exit": info.exit.model_dump()}
-            self._store.record(info.model_uid, _event(kind, info.exit.message, **fields))
+            self._state.history.record(info.model_uid, _event(kind, info.exit.message, **fields))
         if model is None or model.launch.id != info.launch_id:
             if not info.exit and info.status != "TERMINATING":
                 self.workers[worker].strays.add(info.replica_id)
@@ -178,7 +187,9 @@ class Reconciler:
             model.crashes = 0
         if info.commit and not model.commit and not model.terminating:
             model.commit = info.commit
-            self._store.save(model)
+            self._state.note_changed(model.launch.name)
+        if info.plan and not replica.info.plan:  # a worker has taken it
+            model.problem = None
         replica.info, replica.reported = info, True
         if info.status == "READY" and replica.ready_at is None:
             replica.ready_at, model.loaded, model.rounds = self._clock(), info.loaded, 0
@@ -205,6 +216,8 @@ class Reconciler:
     def _remove(self, model: Deployment, replica_id: str) -> Replica:
         replica = model.replicas.pop(replica_id)
         del self.workers[replica.worker].replicas[replica_id]
+        if replica.ready_at is not None:  # the count in it is no longer true
+            model.shortfall = None
         return replica
 
     def _lose(self, model: Deployment, replica_id: str, why: str) -> None:
@@ -219,7 +232,7 @@ class Reconciler:
         for replica_id, model in list(self.workers[name].replicas.items()):
             self._lose(model, replica_id, f"its worker was silent for {self._worker_timeout:g} s")
         del self.workers[name]
-        self._store.set_worker(name, False)
+        self._state.note_worker(name, False)
 
     # The difference.
 
@@ -228,7 +241,7 @@ class Reconciler:
         for name in [name for name, worker in self.workers.items() if worker.last_seen < overdue]:
             self._drop_worker(name)
         while self._awaited and self._started_at < overdue:
-            self._store.set_worker(self._awaited.pop(), False)
+            self._state.note_worker(self._awaited.pop(), False)
         actions: list[Start | Stop] = [
             Stop(n, id_) for n, worker in self.workers.items() for id_ in worker.strays
         ]
@@ -249,10 +262,12 @@ class Reconciler:
             if idle and not model.idle:
                 self._note(model, "INFO", "It was idle, and is unloaded until the next request.")
             model.proven, model.idle = proven, idle
-            self._store.save(model)
+            self._state.note_changed(model.launch.name)
 
         counted = [replica for replica in model.replicas.values() if replica.counts]
         goal = 0 if model.terminating or model.failure or model.idle else model.wanted
+        if goal and settled:
+            self._note_recovery(model, len(ready))
         on_worker = Counter(replica.worker for replica in counted)
         while len(counted) > goal:  # the least advanced first, then the crowded, the idle, the newest
             surplus = max(
@@ -264,6 +279,14 @@ class Reconciler:
         goal = goal if model.has_known_weights else min(goal, 1)
         if len(counted) < goal and settled and self._clock() >= model.not_before:
             self._add_replicas(model, goal - len(counted), on_worker)
+
+    def _note_recovery(self, model: Deployment, ready: int) -> None:
+        if ready < model.proven:
+            model.is_degraded = not model.is_waking
+            return
+        if model.is_degraded:
+            self._note(model, "INFO", f"It has recovered. Replicas ready: {ready} of {model.wanted}.")
+        model.is_degraded = model.is_waking = False
 
     def _add_replicas(self, model: Deployment, count: int, on_worker: Counter[str]) -> None:
         """The worker plans it against its own devices, and may refuse; then the next is asked."""
@@ -296,12 +319,14 @@ class Reconciler:
         if model.wanted == model.proven or (model.restored and not model.proven):
             model.not_before, model.rounds = self._clock() + _back_off(model.rounds + 2), model.rounds + 1
         elif model.proven:  # it keeps as many as there is room for
-            model.wanted, model.shortfall = model.proven, model.problem
-            self._store.save(model)
+            model.wanted = model.proven
+            model.shortfall = f"Only {model.wanted} of its replicas run. {model.problem}"
+            self._state.note_changed(model.launch.name)
             self._note(model, "ERROR", f"It stays at {model.wanted} replicas. {model.problem}")
+            model.problem = None
         else:
-            self._store.delete(model.launch.name)
-            self._failures[model.launch.name] = model.problem
+            self._state.note_changed(model.launch.name)
+            self._failures[model.launch.name] = model.failure = model.problem
             del self.models[model.launch.name]
 
     def _orders(self, model: Deployment) -> Iterator[Start | Stop]:
@@ -320,7 +345,7 @@ class Reconciler:
                     yield Start(replica.worker, replica_id, model.launch, model.commit)
 
     def _note(self, model: Deployment, kind: Any, text: str, **fields: Any) -> None:
-        self._store.record(model.launch.name, _event(kind, text, **fields))
+        self._state.history.record(model.launch.name, _event(kind, text, **fields))
 
 
 def _event(kind: Any, text: str, **fields: Any) -> ModelEvent:

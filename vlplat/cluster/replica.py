@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from vlplat.backends.loading import Examined, LoadedModel, examine
 from vlplat.cluster.actors import actor_pool
 from vlplat.cluster.gate import Gate
 from vlplat.cluster.outbox import LEASE_SECONDS, MOVE_ON, Outbox, pack
+from vlplat.cluster.watched_process import fatal_notice
 from vlplat.placement.footprint import Footprint
 from vlplat.protocol.chat import ChatRequest, Delta, Events, Finished
 from vlplat.protocol.cluster import Vitals
@@ -199,17 +201,36 @@ def _logged(error: Exception, doing: str) -> VlplatError:
     return as_error(error, doing)
 
 
+def _end_with_any_thread(notify: Callable[[str], None]) -> None:
+    """The worker is told the cause first, since the exit code is the same for all."""
+    system.exit_when_a_thread_dies()
+    end = threading.excepthook
+
+    def tell_and_end(failure: threading.ExceptHookArgs) -> None:
+        try:
+            if failure.exc_value:
+                notify(fatal_notice(as_error(failure.exc_value, "The model's process").message))
+        finally:
+            end(failure)
+
+    threading.excepthook = tell_and_end
+
+
 async def _main(host: str, replica_id: str) -> None:
     notices = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what libraries print belongs in the log
     system.end_group_with_input()
     logs.start_logging()
-    system.exit_when_a_thread_dies()
+
+    def notify(line: str) -> None:
+        notices.write(f"{line}\n")  # in one piece, since any thread may
+
+    _end_with_any_thread(notify)
     faulthandler.enable()  # a crash in native code leaves the Python stacks in the log
     system.dump_stacks_on_request()
     async with actor_pool(host) as pool:
-        await pool.serve(replica_id, Replica(lambda line: print(line, file=notices)))
-        print(LISTENING, pool.port, file=notices)
+        await pool.serve(replica_id, Replica(notify))
+        notify(f"{LISTENING} {pool.port}")
         await asyncio.Event().wait()
 
 

@@ -13,6 +13,7 @@ from vlplat import logs, system
 from vlplat.cluster import replica as replica_module
 from vlplat.cluster.actors import Peer, PeerGoneError
 from vlplat.cluster.devices import cuda_variables
+from vlplat.cluster.file_stamps import FileStamps
 from vlplat.cluster.machine import Machine
 from vlplat.cluster.planning import LIBRARY_VARIABLES
 from vlplat.cluster.waiting import AwakeClock
@@ -58,6 +59,7 @@ class ReplicaProcess:
     ) -> None:
         self.info = ReplicaInfo(replica_id=replica_id, model_uid=launch.name, launch_id=launch.id)
         self.vitals: Vitals = {}
+        self.stamps: FileStamps | None = None
         self._machine, self._launch, self._on_change = machine, launch, on_change
         self._ref = HubRef(launch.source, launch.options.revision, commit)
         self._scratch = machine.scratch / replica_id  # it is ended by force, so its files are ours to remove
@@ -106,6 +108,7 @@ class ReplicaProcess:
     async def _run(self) -> Ending:
         self._note(f"Launching {self._launch.source}")
         folder = await self._obtain()
+        self.stamps = await asyncio.to_thread(FileStamps, folder)
         self._enter("loading")
         self._scratch.mkdir(parents=True)
         devices = (await self._machine.ledger.survey()).devices

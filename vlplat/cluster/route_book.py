@@ -13,10 +13,11 @@ class RouteBook:
         self._routes: dict[str, tuple[int, Route]] = {}
         self._last_removal = 0
         self._keys: tuple[int, dict[str, KeyRole]] = 0, {}
+        self._has_lost_keys = False
 
-    def set_keys(self, keys: dict[str, KeyRole]) -> None:
+    def set_keys(self, keys: dict[str, KeyRole], are_lost: bool) -> None:
         self.version += 1
-        self._keys = self.version, keys
+        self._keys, self._has_lost_keys = (self.version, keys), are_lost
 
     def update(self, reconciler: Reconciler) -> bool:
         """Returns whether anything changed."""
@@ -38,4 +39,5 @@ class RouteBook:
         changed = {name: route for name, (stamp, route) in self._routes.items() if stamp > known}
         names = list(self._routes) if self._last_removal > known else None
         stamp, keys = self._keys
-        return RouteUpdate(self.incarnation, self.version, changed, names, keys if stamp > known else None)
+        news = keys if stamp > known else None
+        return RouteUpdate(self.incarnation, self.version, changed, names, news, self._has_lost_keys)

@@ -20,6 +20,7 @@ class RouteTable:
     def __init__(self, supervisor: SupervisorLink) -> None:
         self.routes: dict[str, Route] = {}
         self.keys: dict[str, KeyRole] = {}  # by their hashes
+        self.has_lost_keys = False
         self.changed = Signal()
         self.on_change: list[Callable[[], None]] = []
         self._supervisor = supervisor
@@ -67,7 +68,7 @@ class RouteTable:
             return
         self._incarnation, self._version = update.supervisor, update.version
         if update.keys is not None:
-            self.keys = update.keys
+            self.keys, self.has_lost_keys = update.keys, update.has_lost_keys
         if update.names is not None:
             self.routes = {name: self.routes[name] for name in update.names if name in self.routes}
         for name, route in update.changed.items():

@@ -1,24 +1,24 @@
 """What should run, who may ask, and what has happened, in SQLite."""
 
-import logging
+import json
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from vlplat.cluster import history
 from vlplat.cluster.deployment import Deployment
 from vlplat.protocol.cluster import ModelEvent
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.keys import KeyInfo
 from vlplat.protocol.models import Launch, LaunchOptions
-from vlplat.protocol.overview import Crash
 
-logger = logging.getLogger(__name__)
-
-EVENTS_OF_A_MODEL, EVENTS_IN_ALL = 200, 5000
+LOCK_SECONDS = 2.0  # that another program's lock is waited for
+_MARKER = "keys-required"
+_MARKER_TEXT = "While this file exists, the server needs an API key, even if state.db has lost its keys.\n"
 
 # Step n takes a database from version n to n + 1. A released step is never changed; add another.
 MIGRATIONS = [
@@ -43,22 +43,38 @@ MIGRATIONS = [
 ]
 
 
+@dataclass(frozen=True)
+class Changes:
+    models: dict[str, Deployment | None] = field(default_factory=dict)  # None is deleted
+    workers: dict[str, bool] = field(default_factory=dict)  # whether each is present
+    events: list[history.Entry] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.models or self.workers or self.events)
+
+
 class Store:
-    """Each change is on disk when its method returns."""
+    """Each change is on disk, whole, when its method returns. It blocks, and serves one thread at a time."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            self._db = sqlite3.connect(path)
-            self._migrate()
-        except sqlite3.DatabaseError as error:
-            raise self._unreadable(error) from error
+        self.path, self._marker = path, path.with_name(_MARKER)
+        with self._reading():
+            if not path.exists():
+                _create(path)
+            self._db = sqlite3.connect(path, LOCK_SECONDS, check_same_thread=False)
+            try:
+                self._upgrade()
+                if self.keys() and not self.requires_keys():
+                    self._marker.write_text(_MARKER_TEXT)
+            except BaseException:
+                self._db.close()
+                raise
 
     def models(self) -> list[Deployment]:
         query = (
             "SELECT name, launch_id, source, options, created, wanted, proven, idle, hub_commit FROM models"
         )
-        try:
+        with self._reading():
             return [
                 Deployment(
                     Launch(name, source, LaunchOptions.model_validate_json(options), id_),
@@ -67,109 +83,150 @@ class Store:
                     proven,
                     bool(idle),
                     commit,
+                    restored=True,
                 )
                 for name, id_, source, options, at, wanted, proven, idle, commit in self._db.execute(query)
             ]
-        except (sqlite3.DatabaseError, ValidationError) as error:
-            raise self._unreadable(error) from error
 
-    def save(self, model: Deployment) -> None:
-        launch = model.launch
-        options = launch.options.model_dump_json(exclude_defaults=True)
-        row = (
-            launch.name,
-            launch.id,
-            launch.source,
-            options,
-            model.created,
-            model.wanted,
-            model.proven,
-            model.idle,
-            model.commit,
-        )
-        with self._db:
-            self._db.execute("REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+    def workers(self) -> set[str]:
+        with self._reading():
+            return {name for (name,) in self._db.execute("SELECT name FROM workers")}
 
-    def delete(self, name: str) -> None:
-        with self._db:
-            self._db.execute("DELETE FROM models WHERE name = ?", (name,))
+    def events(self) -> list[history.Entry]:
+        with self._reading():
+            rows = self._db.execute("SELECT model, event FROM events ORDER BY id")
+            return [(model, ModelEvent.model_validate_json(event)) for model, event in rows]
+
+    def write(self, changes: Changes) -> None:
+        with self._writing():
+            for name, model in changes.models.items():
+                if model:
+                    self._db.execute("REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", _row(model))
+                else:
+                    self._db.execute("DELETE FROM models WHERE name = ?", (name,))
+            for name, present in changes.workers.items():
+                change = (
+                    "REPLACE INTO workers VALUES (?)" if present else "DELETE FROM workers WHERE name = ?"
+                )
+                self._db.execute(change, (name,))
+            self._add_events(changes.events)
 
     def keys(self) -> dict[str, KeyInfo]:
         """By their hashes."""
         query = "SELECT sha256, name, role, created, ends_with FROM keys ORDER BY created, name"
-        return {
-            digest: KeyInfo(name=name, role=role, created=created, ends_with=ending)
-            for digest, name, role, created, ending in self._db.execute(query)
-        }
+        with self._reading():
+            return {
+                digest: KeyInfo(name=name, role=role, created=created, ends_with=ending)
+                for digest, name, role, created, ending in self._db.execute(query)
+            }
+
+    def requires_keys(self) -> bool:
+        """It is kept outside the database, so that losing the keys does not open the server."""
+        return self._marker.exists()
 
     def add_key(self, digest: str, info: KeyInfo) -> None:
-        with self._db:
+        with self._writing():
             row = info.name, digest, info.role, info.created, info.ends_with
             self._db.execute("INSERT INTO keys VALUES (?, ?, ?, ?, ?)", row)
+            self._marker.write_text(_MARKER_TEXT)
 
-    def delete_key(self, name: str) -> None:
-        with self._db:
+    def delete_key(self, name: str, is_last: bool) -> None:
+        with self._writing():
             self._db.execute("DELETE FROM keys WHERE name = ?", (name,))
-
-    def workers(self) -> set[str]:
-        return {name for (name,) in self._db.execute("SELECT name FROM workers")}
-
-    def set_worker(self, name: str, present: bool) -> None:
-        with self._without_failing(f"the worker {name}"):
-            statement = "REPLACE INTO workers VALUES (?)" if present else "DELETE FROM workers WHERE name = ?"
-            self._db.execute(statement, (name,))
-
-    def record(self, model: str, event: ModelEvent) -> None:
-        """An exit that is reported again, as after our own restart, is kept once."""
-        row = (model, event.replica_id if event.exit else None, event.model_dump_json())
-        with self._without_failing(f"an event of {model}"):
-            self._db.execute("INSERT OR IGNORE INTO events (model, exit_of, event) VALUES (?, ?, ?)", row)
-            oldest = "SELECT id FROM events WHERE model = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
-            self._db.execute(f"DELETE FROM events WHERE id IN ({oldest})", (model, EVENTS_OF_A_MODEL))
-            self._db.execute(
-                "DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - ?", (EVENTS_IN_ALL,)
-            )
-
-    def events(self, model: str) -> list[ModelEvent]:
-        rows = self._db.execute("SELECT event FROM events WHERE model = ? ORDER BY id", (model,))
-        return [ModelEvent.model_validate_json(event) for (event,) in rows]
-
-    def crashes(self, count: int) -> list[Crash]:
-        """The newest first. A replica that was stopped, or refused a launch, did not crash."""
-        rows = self._db.execute("SELECT model, event FROM events ORDER BY id DESC").fetchall()
-        events = ((model, ModelEvent.model_validate_json(event)) for model, event in rows)
-        found = (
-            Crash(model=model, **event.model_dump())
-            for model, event in events
-            if event.replica_id and (event.exit or {}).get("cause") not in ("stopped", "refused")
-        )
-        return list(islice(found, count))
+            if is_last:
+                self._marker.unlink(missing_ok=True)
 
     def close(self) -> None:
         self._db.close()
 
-    @contextmanager
-    def _without_failing(self, what: str) -> Iterator[None]:
-        """A full disk must not keep a dead replica from being replaced."""
-        try:
-            with self._db:
-                yield
-        except sqlite3.Error as error:
-            logger.error("Cannot record %s in %s: %s", what, self._path, error)
+    def busy(self) -> VlplatError:
+        return _unavailable(
+            f"{self.path} is locked by another program, such as a backup, or its disk does not answer. "
+            "Nothing was changed. Try again once it is free."
+        )
 
-    def _migrate(self) -> None:
+    def _add_events(self, entries: list[history.Entry]) -> None:
+        rows = [(model, e.replica_id if e.exit else None, _as_json(e)) for model, e in entries]
+        self._db.executemany("INSERT OR IGNORE INTO events (model, exit_of, event) VALUES (?, ?, ?)", rows)
+        oldest = "SELECT id FROM events WHERE model = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
+        for model in {model for model, _ in entries}:
+            self._db.execute(f"DELETE FROM events WHERE id IN ({oldest})", (model, history.EVENTS_OF_A_MODEL))
+        self._db.execute(
+            "DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - ?", (history.EVENTS_IN_ALL,)
+        )
+
+    def _upgrade(self) -> None:
         [(version,)] = self._db.execute("PRAGMA user_version")
+        if version == 0:  # to SQLite, an emptied file is a new database
+            raise self._unreadable("it is empty, or not vlplat's")
         if version > len(MIGRATIONS):
             raise VlplatError(
-                f"{self._path} has format {version}, from a later vlplat; this one reads up to "
+                f"{self.path} has format {version}, from a later vlplat; this one reads up to "
                 f"{len(MIGRATIONS)}. Upgrade, or set VLPLAT_HOME to another folder."
             )
-        for number, step in enumerate(MIGRATIONS[version:], version + 1):
-            with self._db:  # which rolls a failed step back
-                self._db.executescript(f"BEGIN; {step} PRAGMA user_version = {number}; COMMIT;")
+        _migrate(self._db, version)
 
-    def _unreadable(self, error: Exception) -> VlplatError:
-        return VlplatError(
-            f"{self._path} cannot be read ({error}). It is left as it is. Restore it from a backup, or "
-            "move it away to start with no models and no keys."
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, ValidationError) as error:
+            raise self.busy() if _is_lock(error) else self._unreadable(error) from error
+        except OSError as error:
+            raise self._unwritable(error) from error
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with self._db:
+                self._db.execute("BEGIN EXCLUSIVE")  # so that a lock is waited for once, before any change
+                yield
+        except (sqlite3.Error, OSError) as error:
+            raise self.busy() if _is_lock(error) else self._unwritable(error) from error
+
+    def _unwritable(self, error: Exception) -> VlplatError:
+        return _unavailable(
+            f"{self.path} cannot be written ({error}). Nothing was changed. Check its disk's free space and "
+            "its permissions. If it was damaged or moved, stop the server and restore it."
         )
+
+    def _unreadable(self, why: object) -> VlplatError:
+        return VlplatError(
+            f"{self.path} cannot be read ({why}). It is left as it is. Restore it from a backup, or move it "
+            "away to start with no models. If it had keys, then make one with `vlplat keys create NAME`."
+        )
+
+
+def _create(path: Path) -> None:
+    """It gets its name once it is whole, so an empty file under that name is always a damaged one."""
+    draft = path.with_name(f"{path.name}.new")
+    for leftover in (draft, Path(f"{draft}-journal"), Path(f"{path}-journal")):
+        leftover.unlink(missing_ok=True)
+    with closing(sqlite3.connect(draft)) as database:
+        _migrate(database, 0)
+    draft.replace(path)
+
+
+def _migrate(database: sqlite3.Connection, version: int) -> None:
+    for number, step in enumerate(MIGRATIONS[version:], version + 1):
+        with database:  # which rolls a failed step back
+            database.executescript(f"BEGIN; {step} PRAGMA user_version = {number}; COMMIT;")
+
+
+def _row(model: Deployment) -> tuple[object, ...]:
+    launch = model.launch
+    asked = launch.name, launch.id, launch.source, launch.options.model_dump_json(exclude_defaults=True)
+    return *asked, model.created, model.wanted, model.proven, model.idle, model.commit
+
+
+def _as_json(event: ModelEvent) -> str:
+    """A path that is not UTF-8, in one event, must not hold up every later write."""
+    return json.dumps(event.model_dump(), ensure_ascii=False).encode(errors="replace").decode()
+
+
+def _is_lock(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+
+def _unavailable(message: str) -> VlplatError:
+    return VlplatError(message, 503, "storage_unavailable")

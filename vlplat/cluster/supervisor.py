@@ -5,21 +5,28 @@ import logging
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from copy import copy
+from pathlib import Path
 from typing import Any
 
+from vlplat.cluster import conflicts
 from vlplat.cluster.actors import Peer, PeerGoneError
+from vlplat.cluster.deployment import Deployment
 from vlplat.cluster.joining import WORKER
 from vlplat.cluster.keyring import Keyring
 from vlplat.cluster.reconciler import Reconciler, Start, Stop
 from vlplat.cluster.route_book import RouteBook
+from vlplat.cluster.saver import Saver
+from vlplat.cluster.state import State
 from vlplat.cluster.stock import describe_catalogue
 from vlplat.cluster.store import Store
 from vlplat.cluster.waiting import AwakeClock, Signal
 from vlplat.models.registry import load_registry
+from vlplat.placement.replicas import plan_for_all
 from vlplat.protocol import settings
 from vlplat.protocol.cluster import Heartbeat, ModelEvent, RouteUpdate, Vitals
 from vlplat.protocol.errors import VlplatError, launch_error
-from vlplat.protocol.keys import KeyInfo, KeyRole, NewKey
+from vlplat.protocol.keys import KEYS_LOST, KeyInfo, KeyRole, NewKey
 from vlplat.protocol.models import Launch, LaunchOptions, ModelInfo, Progress, ReplicaInfo, check_name
 from vlplat.protocol.overview import Catalogue, Crash
 from vlplat.protocol.placement import Device, Plan
@@ -34,18 +41,29 @@ _CRASHES_SHOWN = 50
 
 class Supervisor:
     def __init__(self, store: Store) -> None:
-        self._store, self._book = store, RouteBook()
-        self._reconciler = Reconciler(store, AwakeClock(), settings.worker_timeout())
+        """It reads the store, and so blocks."""
+        state = State(store)
+        self._history, self._saver, self._book = state.history, Saver(store, state), RouteBook()
+        self._reconciler = Reconciler(state, AwakeClock(), settings.worker_timeout())
         self._acting: dict[Start | Stop, asyncio.Task[None]] = {}
         self._peers: dict[str, Peer] = {}
         self._stale, self._reconciled = asyncio.Event(), Signal()
         self._keyring = Keyring(store)
-        self._book.set_keys(self._keyring.roles())
+        if self._keyring.has_lost_keys:
+            logger.error("%s The file is %s.", KEYS_LOST, store.path)
+        self._publish_keys()
         self._book.update(self._reconciler)
         for problem in load_registry().broken:
             logger.warning(problem)
 
     async def run(self) -> None:
+        await asyncio.gather(self._keep_reconciling(), self._saver.run())
+
+    async def close(self) -> None:
+        """Once `run` has been cancelled."""
+        await self._saver.close()
+
+    async def _keep_reconciling(self) -> None:
         while True:
             started = time.monotonic()
             try:
@@ -77,25 +95,57 @@ class Supervisor:
         source = load_registry().resolve(ref)
         launch = Launch(check_name(source.default_name if name is None else name), source.location, options)
         await self._require_worker()
-        self._reconciler.want(launch, replicas)
+        if not self._reconciler.check_launch(launch, replicas):
+            await self._check_files(self._reconciler.find(launch.name))
+        if self._reconciler.check_launch(launch, replicas):
+            async with self._saver.turn():
+                if fresh := self._reconciler.check_launch(launch, replicas):
+                    await self._saver.save(launch.name, fresh)
+                self._reconciler.want(launch, replicas)
+        else:  # nothing to save, so a locked store is no obstacle
+            self._reconciler.want(launch, replicas)
         self._stale.set()
         return launch.name
 
-    async def scale(self, name: str, replicas: int) -> ModelInfo:
-        """Returns once exactly that many are running."""
-        model = self._reconciler.scale(name, replicas)
-        self._stale.set()
-
-        def has_settled() -> bool:
-            gone = model.terminating or self._reconciler.models.get(name) is not model
-            return (
-                bool(gone or model.idle or model.progress().error)
-                or len(model.ready) == len(model.replicas) == model.wanted
-            )
-
-        await self._reconciled.until(has_settled)
+    async def wait_ready(self, name: str) -> None:
+        """For the launch that has the name now, and not a later one."""
         if error := self._reconciler.progress(name).error:
             raise launch_error(error)
+        model = self._reconciler.find(name)
+        await self._reconciled.until(
+            lambda: model.terminating or (now := model.progress()).error or now.stage == "ready"
+        )
+        if model.terminating:
+            raise conflicts.terminated(name, "it was ready")
+        if error := model.progress().error:
+            raise launch_error(error)
+
+    async def scale(self, name: str, replicas: int) -> ModelInfo:
+        """Returns once exactly that many are running."""
+        if replicas > (model := self._reconciler.find_running(name)).wanted:
+            await self._check_files(model)  # or its replicas would answer with different weights
+        async with self._saver.turn():
+            scaled = copy(self._reconciler.find_running(name))
+            scaled.scale(replicas)
+            await self._saver.save(name, scaled)
+            model = self._reconciler.scale(name, replicas)
+        self._stale.set()
+
+        def failure() -> VlplatError | None:
+            if model.terminating:
+                return conflicts.terminated(name, f"it was scaled to {replicas}")
+            if model.scaled_to != replicas:
+                return conflicts.superseded(name, replicas, model.wanted)
+            if model.wanted != replicas:
+                return launch_error(model.shortfall or f"Only {model.wanted} of its replicas run.")
+            error = model.failure or model.progress().error
+            return launch_error(error) if error else None
+
+        await self._reconciled.until(
+            lambda: failure() or model.idle or len(model.ready) == len(model.replicas) == model.wanted
+        )
+        if error := failure():
+            raise error
         return model.describe()
 
     async def wake(self, name: str) -> None:
@@ -104,7 +154,10 @@ class Supervisor:
 
     async def terminate(self, name: str) -> None:
         """Returns once its replicas have drained and gone."""
-        model = self._reconciler.terminate(name)
+        async with self._saver.turn():
+            model = self._reconciler.find(name)
+            await self._saver.save(name, None)
+            self._reconciler.terminate(model)
         self._stale.set()
         await self._reconciled.until(lambda: self._reconciler.models.get(name) is not model)
 
@@ -126,12 +179,12 @@ class Supervisor:
 
     async def events(self, name: str) -> list[ModelEvent]:
         """They outlive their model."""
-        if not (events := self._store.events(name)):
+        if not (events := self._history.of(name)):
             self._reconciler.find(name)
         return events
 
     async def crashes(self) -> list[Crash]:
-        return self._store.crashes(_CRASHES_SHOWN)
+        return self._history.crashes(_CRASHES_SHOWN)
 
     async def catalogue(self) -> Catalogue:
         stocks = await self._ask_each(list(self._reconciler.workers)[:_MOST_ASKED], "stock")
@@ -141,13 +194,15 @@ class Supervisor:
         return self._keyring.describe()
 
     async def create_key(self, name: str, role: KeyRole) -> NewKey:
-        made = self._keyring.create(name, role)
-        self._publish_keys()
+        async with self._saver.turn():
+            made = await self._saver.write(lambda: self._keyring.create(name, role))
+            self._publish_keys()
         return made
 
     async def revoke_key(self, name: str, allow_keyless: bool) -> None:
-        self._keyring.revoke(name, allow_keyless)
-        self._publish_keys()
+        async with self._saver.turn():
+            await self._saver.write(lambda: self._keyring.revoke(name, allow_keyless))
+            self._publish_keys()
 
     async def workers(self) -> list[dict[str, Any]]:
         return [
@@ -173,18 +228,26 @@ class Supervisor:
             replicas,
         )
 
-    async def plan(self, ref: str, options: LaunchOptions, assumed: list[Device]) -> Plan:
-        """That of the roomiest worker on which it fits, or else of the roomiest."""
+    async def plan(self, ref: str, options: LaunchOptions, assumed: list[Device], replicas: int) -> Plan:
+        """The roomiest workers are asked first. As in a launch, one that refuses is passed over."""
         source, workers = load_registry().resolve(ref).location, self._reconciler.workers
         await self._require_worker()
+        names = sorted(workers, key=lambda name: -workers[name].free_bytes)
+        names = names[: 1 if assumed else replicas + _MOST_ASKED - 1]
         plans: list[Plan] = []
-        for name in sorted(workers, key=lambda name: -workers[name].free_bytes)[
-            : 1 if assumed else _MOST_ASKED
-        ]:
-            plans.append(await self._ask(name, "plan", source, options, assumed, seconds=600))
-            if plans[-1].fits:
-                return plans[-1]
-        return plans[0]
+        failures: list[BaseException] = []
+        while names and (missing := replicas - sum(plan.fitting_replicas for plan in plans)) > 0:
+            count = min(missing, _MOST_ASKED) if plans else 1
+            asked, names = names[:count], names[count:]
+            calls = (self._ask(n, "plan", source, options, assumed, replicas, seconds=600) for n in asked)
+            for reply in await asyncio.gather(*calls, return_exceptions=True):
+                failures.append(reply) if isinstance(reply, BaseException) else plans.append(reply)
+        if not plans:
+            raise failures[0]
+        plan = plan_for_all(plans, replicas)
+        if not plan.fits:
+            plan.notices += dict.fromkeys(f"A worker could not plan it: {failure}" for failure in failures)
+        return plan
 
     async def devices(self) -> dict[str, list[Device]]:
         """By worker."""
@@ -194,7 +257,7 @@ class Supervisor:
         """A log outlives its model, so that a failure can be read about."""
         model = self._reconciler.models.get(check_name(name))
         likely = [replica.worker for replica in model.replicas.values()] if model else []
-        likely += [event.worker for event in reversed(self._store.events(name)) if event.worker]
+        likely += [event.worker for event in reversed(self._history.of(name)) if event.worker]
         present = [
             worker
             for worker in dict.fromkeys([*likely, *self._reconciler.workers])
@@ -206,8 +269,16 @@ class Supervisor:
             raise VlplatError(f"No model named {name!r} has been launched here.", 404, "model_not_found")
         return "".join(f"== {worker}\n" * (len(texts) > 1) + text for text, worker in texts.items())
 
+    async def _check_files(self, model: Deployment) -> None:
+        """Each worker is asked, since each has its own copy of a folder."""
+        if Path(model.launch.source).is_absolute():
+            workers = {replica.worker for replica in model.replicas.values() if replica.reported}
+            found = await asyncio.gather(*(self._ask(w, "changed_files", model.launch.id) for w in workers))
+            if changed := sorted({name for names in found for name in names}):
+                raise conflicts.changed_files(model.launch.name, changed)
+
     def _publish_keys(self) -> None:
-        self._book.set_keys(self._keyring.roles())
+        self._book.set_keys(self._keyring.roles(), self._keyring.has_lost_keys)
         self._reconciled.fire()
 
     def _reconcile(self) -> None:
@@ -218,6 +289,7 @@ class Supervisor:
         for name in self._peers.keys() - self._reconciler.workers.keys():
             del self._peers[name]
         self._book.update(self._reconciler)
+        self._saver.catch_up()
         self._reconciled.fire()
 
     async def _act(self, action: Start | Stop) -> None:

@@ -1,6 +1,7 @@
 """A replica's process as its worker holds it: its output, its end, and all that it has started."""
 
 import asyncio
+import json
 import re
 import signal
 from collections import deque
@@ -10,10 +11,15 @@ from typing import Self
 from vlplat import system
 from vlplat.protocol.models import Exit, ExitCause
 
+_FATAL = "fatal"  # a notice: why the process is about to end itself, as a JSON string
 _KEPT_LINES, _TAIL_LINES, _LONGEST_LINE = 600, 40, 2000
 _DYING_SECONDS = 30.0
 _STACK_START = re.compile(r"Fatal Python error|(Current thread|Thread|Stack) .*most recent call first")
 _STACK_LINE = re.compile(rf'{_STACK_START.pattern}|  File "|  <no Python frame>|  \.\.\.|$')
+
+
+def fatal_notice(message: str) -> str:
+    return f"{_FATAL} {json.dumps(message[:_LONGEST_LINE])}"
 
 
 class WatchedProcess(asyncio.SubprocessProtocol):
@@ -27,6 +33,7 @@ class WatchedProcess(asyncio.SubprocessProtocol):
         self._partial = {1: b"", 2: b""}
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._oom_kills = system.count_oom_kills()
+        self._fatal_error = ""
         self.exited, self._drained = asyncio.Event(), asyncio.Event()
 
     async def start(self, command: Sequence[str], environment: Mapping[str, str]) -> Self:
@@ -55,8 +62,11 @@ class WatchedProcess(asyncio.SubprocessProtocol):
         draining.cancel()
         self._transport.close()
         code = self._transport.get_returncode() or 0
-        for_memory = by_itself and code == -9 and system.count_oom_kills() > self._oom_kills
-        if by_itself and cause != "refused":
+        was_killed = code == -9 or system.describe_exit(-9) in self._fatal_error  # it, or its engine
+        for_memory = by_itself and was_killed and system.count_oom_kills() > self._oom_kills
+        if self._fatal_error and cause != "refused":
+            cause, message = "crash", self._fatal_error + " The kernel wanted its memory." * for_memory
+        elif by_itself and cause != "refused":
             how = "was killed by the kernel for want of memory" if for_memory else system.describe_exit(code)
             cause, message = "crash", f"The model's process {how}. `vlplat logs` shows its last words."
         stacks, log = self._split_output()
@@ -77,7 +87,11 @@ class WatchedProcess(asyncio.SubprocessProtocol):
         lines = [line.decode(errors="replace") for line in whole]
         if fd == 1:
             for line in lines:
-                self._on_notice(line)
+                word, _, rest_of_line = line.partition(" ")
+                if word == _FATAL:
+                    self._fatal_error = self._fatal_error or json.loads(rest_of_line)
+                else:
+                    self._on_notice(line)
         elif lines:
             self._lines.extend(line[:_LONGEST_LINE] for line in lines)
             self._on_log(lines)

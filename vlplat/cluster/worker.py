@@ -67,11 +67,20 @@ class Worker:
         if replica := self._replicas.get(replica_id):
             replica.stop()
 
+    async def changed_files(self, launch_id: str) -> list[str]:
+        """Of a launch's checkpoint, since any of its replicas here began to load it."""
+        stamps = [
+            replica.stamps
+            for replica in self._replicas.values()
+            if replica.stamps and replica.info.launch_id == launch_id and not replica.info.exit
+        ]
+        return await asyncio.to_thread(lambda: [name for own in stamps for name in own.changed()])
+
     async def devices(self) -> list[Device]:
         return (await self._machine.ledger.survey()).devices
 
-    async def plan(self, source: str, options: LaunchOptions, assumed: list[Device]) -> Plan:
-        return await self._machine.planner.plan(source, options, assumed)
+    async def plan(self, source: str, options: LaunchOptions, assumed: list[Device], replicas: int) -> Plan:
+        return await self._machine.planner.plan(source, options, assumed, replicas)
 
     async def stock(self) -> Stock:
         return await asyncio.to_thread(take_stock)

@@ -15,7 +15,7 @@ from vlplat.gateway.dashboard import is_dashboard
 from vlplat.gateway.errors import error_response
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.keys import OWNER_HEADER, STORED_KEY, KeyRole, hash_key, owner_proof
+from vlplat.protocol.keys import KEYS_LOST, OWNER_HEADER, STORED_KEY, KeyRole, hash_key, owner_proof
 
 _OPEN_PATHS = {"/health", "/ready", "/v1/cluster/auth", JOIN_PATH}  # the last checks the cluster's token
 _PAGES = {"/docs", "/openapi.json"}  # a browser can send these a key, as a password
@@ -44,7 +44,7 @@ class Access:
 
     @property
     def needs_key(self) -> bool:
-        return self.has_keys or self._is_public or not self._table.is_known
+        return self.has_keys or self._is_public or self._table.has_lost_keys or not self._table.is_known
 
     async def check(self, method: str, path: str, headers: Headers) -> KeyRole | None:
         """Gives the caller's role, where the route needs one."""
@@ -59,6 +59,8 @@ class Access:
         if not self.needs_key:
             _check_origin(headers)
             return "admin"
+        if role is None and self._table.has_lost_keys:
+            raise VlplatError(KEYS_LOST, 401, "invalid_api_key")
         if role is None:
             raise VlplatError(
                 "This server needs a valid API key. Set VLPLAT_API_KEY, or send `Authorization: Bearer KEY`. "

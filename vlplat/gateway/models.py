@@ -13,7 +13,7 @@ from vlplat.gateway.openapi import takes
 from vlplat.gateway.validation import Body, read_body
 from vlplat.gateway.xinference import XinferenceFields
 from vlplat.protocol.cluster import ModelEvent
-from vlplat.protocol.errors import VlplatError, launch_error
+from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import LaunchOptions, ModelInfo, Progress, ReplicaInfo
 from vlplat.protocol.validation import validate
 from vlplat.protocol.views import Launched, ModelList, ReplicaView
@@ -62,10 +62,8 @@ def model_routes(supervisor: SupervisorLink, router: Router) -> APIRouter:
         body = await read_body(request, LaunchBody)
         replicas = body.replicas if "replicas" in body.model_fields_set else None
         name = await call("launch", body.ref(), body.name(), body.launch_options(), replicas, seconds=20)
-        while wait_ready and (state := await call("progress", name)).stage != "ready":
-            if state.error:
-                raise launch_error(state.error)
-            await asyncio.sleep(0.1)
+        if wait_ready:
+            await call("wait_ready", name, seconds=None)
         return {"model_uid": name}
 
     @routes.get("")

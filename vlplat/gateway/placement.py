@@ -8,6 +8,7 @@ from vlplat.cluster.joining import SupervisorLink
 from vlplat.gateway.models import LaunchBody
 from vlplat.gateway.openapi import takes
 from vlplat.gateway.validation import read_body
+from vlplat.protocol.models import check_name
 from vlplat.protocol.placement import Device, Plan, parse_assumed
 from vlplat.protocol.views import WorkerDevice
 
@@ -24,7 +25,10 @@ def placement_routes(supervisor: SupervisorLink) -> APIRouter:
         """Where a launch would put a model, and whether it fits. Nothing is launched."""
         body = await read_body(request, PlanBody)
         assumed = [] if body.assume is None else parse_assumed(body.assume)
-        made: Plan = await supervisor.call("plan", body.ref(), body.launch_options(), assumed, seconds=None)
+        if name := body.name():
+            check_name(name)
+        options = body.launch_options()
+        made: Plan = await supervisor.call("plan", body.ref(), options, assumed, body.replicas, seconds=None)
         return made
 
     @routes.get("/devices", response_model=list[WorkerDevice])

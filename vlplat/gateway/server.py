@@ -31,6 +31,7 @@ from vlplat.gateway.operations import Doorway
 from vlplat.media.fetch import Fetcher
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.keys import KEYS_LOST
 
 logger = logging.getLogger(__name__)
 
@@ -139,6 +140,8 @@ class _Process:
         is_public = not settings.is_loopback(http.host)
         access = Access(router.table, is_public, doorway.token if doorway else None)
         if is_public and router.table.is_known and not access.has_keys:
+            if router.table.has_lost_keys:
+                raise VlplatError(KEYS_LOST)
             raise VlplatError(
                 f"Other machines could reach {http.host}, so it needs a key. Set VLPLAT_API_KEY, or make one "
                 "with `vlplat keys create NAME --role admin`."

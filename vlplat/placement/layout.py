@@ -129,8 +129,13 @@ class Layout:
         return {name: short for name, short in needs.items() if short > 0}
 
     @property
+    def lacks_kv_cache(self) -> bool:
+        """The launch's own --kv-cache cannot hold the context."""
+        return self.asked_tokens is not None and self.asked_tokens < self.context
+
+    @property
     def fits(self) -> bool:
-        return not self.shortfalls and (self.asked_tokens is None or self.asked_tokens >= self.context)
+        return not self.shortfalls and not self.lacks_kv_cache
 
     @property
     def pool_tokens(self) -> int:

@@ -7,6 +7,7 @@ from vlplat.placement.footprint import Footprint
 from vlplat.placement.layout import TEXT_TOKENS, Layout, Problem
 from vlplat.placement.limits import USUAL_LIMITS
 from vlplat.placement.remedies import find_remedies
+from vlplat.placement.replicas import count_replicas
 from vlplat.placement.search import best_layout, wanted_context
 from vlplat.protocol.errors import launch_error
 from vlplat.protocol.features import check_options
@@ -15,8 +16,8 @@ from vlplat.protocol.placement import EMBEDDINGS, HOST, VISION, Device, DeviceUs
 from vlplat.protocol.sizes import format_size
 
 
-def make_plan(model: Footprint, devices: Sequence[Device], options: LaunchOptions) -> Plan:
-    """Raises where the options make no sense for the model, whatever the memory."""
+def make_plan(model: Footprint, devices: Sequence[Device], options: LaunchOptions, replicas: int = 1) -> Plan:
+    """That of the first replica. Raises where the options make no sense, whatever the memory."""
     check_options(model.backend, model.supports, options)
     problem = Problem(model, {device.name: device for device in devices}, options)
     layout = best_layout(problem)
@@ -46,11 +47,12 @@ def make_plan(model: Footprint, devices: Sequence[Device], options: LaunchOption
         max_step_tokens=min(layout.costs(name).step_tokens for name in layout.used),
         default_image_tokens=layout.problem.default_image_tokens(layout.context),
         feature_cache_bytes=vision.feature_cache_bytes,
+        fitting_replicas=count_replicas(problem, replicas) if replicas > 1 else int(layout.fits),
         notices=model.notices + (_notices(layout) if layout.fits else []),
     )
     if not layout.fits:
-        plan.short_bytes = sum(layout.shortfalls.values()) or _pool_shortfall(layout)
-        plan.remedies = find_remedies(problem)
+        plan.short_bytes = sum(layout.shortfalls.values())
+        plan.remedies = find_remedies(problem, layout, replicas)
         plan.refusal = _refusal(layout, plan)
     return plan
 
@@ -87,6 +89,11 @@ def _notices(layout: Layout) -> list[str]:
             f"shortened to {layout.context:,}."
         )
     notices += _smaller_limits(layout)
+    budget, least = layout.problem.options.max_image_tokens, layout.problem.model.image.least_tokens
+    if budget and budget < least:
+        notices.append(
+            f"The smallest image takes {least:,} tokens, which is more than --max-image-tokens {budget:,}."
+        )
     if len(layout.used) > 1 and HOST in layout.used:
         count = sum(device == HOST for device in layout.device_map.values())
         notices.append(
@@ -105,13 +112,9 @@ def _smaller_limits(layout: Layout) -> list[str]:
     return [f"Memory is short, so {'; '.join(cuts)}."] if cuts else []
 
 
-def _pool_shortfall(layout: Layout) -> int:
-    return layout.context_tokens * layout.token_bytes - (layout.problem.options.kv_cache or 0)
-
-
 def _refusal(layout: Layout, plan: Plan) -> str:
-    lines = [f"The model does not fit: it is {format_size(plan.short_bytes)} short."]
-    if not layout.shortfalls:
+    lines = [f"The model does not fit: it is {format_size(plan.short_bytes)} short."] * bool(plan.short_bytes)
+    if layout.lacks_kv_cache:
         needed, given = layout.context_tokens * layout.token_bytes, layout.problem.options.kv_cache or 0
         lines.append(
             f"A context of {layout.context:,} tokens needs {format_size(needed)} of KV cache, and --kv-cache "
@@ -134,7 +137,12 @@ def _refusal(layout: Layout, plan: Plan) -> str:
             held = ", ".join(f"{name} ({format_size(size)})" for name, size in others.items())
             lines.append(f"It also holds {held}. A model launched with a smaller --kv-cache leaves more.")
     model = layout.problem.model
-    if len(layout.problem.devices) > 2 and not model.splits and "tp" not in model.supports:
+    if (
+        layout.shortfalls
+        and len(layout.problem.devices) > 2
+        and not model.splits
+        and "tp" not in model.supports
+    ):
         lines.append(f"The {plan.backend} backend cannot split a model over several devices.")
     if plan.remedies:
         return "\n".join(

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from vlplat.placement.engine_memory import uneven_part
-from vlplat.placement.layout import Problem
+from vlplat.placement.layout import Layout, Problem
+from vlplat.placement.replicas import count_replicas
 from vlplat.placement.search import allowed_cards, best_layout, wanted_context
 from vlplat.protocol.features import undeclared_options
 from vlplat.protocol.placement import HOST, Remedy
@@ -14,14 +15,26 @@ _CONTEXTS = (131_072, 65_536, 32_768, 16_384, 8192, 4096, 3072, 2048, 1536, 1024
 _IMAGE_BUDGETS = (2048, 1024, 512, 256)
 _LEAST_TEXT_TOKENS = 256  # beside an image; a shorter context is of no use
 _MOST_CARDS = 16
+_MIB = 2**20
 
 Changes = dict[str, Any]
+Found = tuple[Remedy, Problem]  # with the model and the devices to which its options apply
 
 
-def find_remedies(problem: Problem) -> list[Remedy]:
+def find_remedies(problem: Problem, refused: Layout, replicas: int) -> list[Remedy]:
+    found = [*_quantised(problem), *_other_options(problem, refused), *_more_cards(problem)]
+    for remedy, mended in found:
+        if replicas > 1 and (count := count_replicas(_changed(mended, remedy.options), replicas)) < replicas:
+            remedy.text += f", with --replicas {count}"
+            remedy.options["replicas"] = count
+    return [remedy for remedy, _ in found]
+
+
+def _other_options(problem: Problem, refused: Layout) -> Iterator[Found]:
     options = problem.options
-    remedies = list(_quantised(problem))
     tries: list[list[Changes]] = [_shorter_contexts(problem), _smaller_images(problem)]
+    if refused.lacks_kv_cache:
+        tries.append([{"kv_cache": -(-refused.context_tokens * refused.token_bytes // _MIB) * _MIB}])
     tries.append([{"kv_cache": None}] if options.kv_cache else [])
     if options.device_map is not None:
         tries.append([{"device_map": None}])
@@ -40,15 +53,20 @@ def find_remedies(problem: Problem) -> list[Remedy]:
         tries += [[{"quantize": kind} | changes for changes in smaller] for kind in kinds]
     for alternatives in tries:
         if changes := next((changes for changes in alternatives if _fits(problem, changes)), None):
-            remedies.append(Remedy(text=_advice(changes), options=changes))
-    return remedies + list(_more_cards(problem))
+            unquantised = {name: value for name, value in changes.items() if name != "quantize"}
+            if "quantize" not in changes or not _fits(problem, unquantised):
+                yield Remedy(text=_advice(changes), options=changes), problem
+
+
+def _changed(problem: Problem, changes: Changes) -> Problem:
+    return replace(problem, options=problem.options.model_copy(update=changes))
 
 
 def _fits(problem: Problem, changes: Changes) -> bool:
-    options = problem.options.model_copy(update=changes)
-    if undeclared_options(problem.model.supports, options):
+    changed = _changed(problem, changes)
+    if undeclared_options(problem.model.supports, changed.options):
         return False
-    layout = best_layout(replace(problem, options=options))
+    layout = best_layout(changed)
     return layout.fits and not (problem.model.host_refusal and HOST in layout.used)
 
 
@@ -68,7 +86,7 @@ def _smaller_images(problem: Problem) -> list[Changes]:
     return [{"max_image_tokens": budget} for budget in _IMAGE_BUDGETS if image.tokens(budget) < now]
 
 
-def _quantised(problem: Problem) -> Iterator[Remedy]:
+def _quantised(problem: Problem) -> Iterator[Found]:
     model = problem.model
     if model.quantised_refs and model.quantised_layer:
         smaller = replace(
@@ -78,11 +96,12 @@ def _quantised(problem: Problem) -> Iterator[Remedy]:
             if _fits(smaller, changes):
                 ref = model.quantised_refs[0]
                 text = " ".join([f"Launch a 4-bit checkpoint of this shape: --model {ref}", *_flags(changes)])
-                yield Remedy(text=text, model=ref, options=changes)
+                if not _fits(problem, changes):
+                    yield Remedy(text=text, model=ref, options=changes), smaller
                 return
 
 
-def _more_cards(problem: Problem) -> Iterator[Remedy]:
+def _more_cards(problem: Problem) -> Iterator[Found]:
     if problem.options.device_map is not None or problem.options.devices != "auto":
         return
     cards = [problem.devices[name] for name in allowed_cards(problem) if name != "mps"]
@@ -92,9 +111,10 @@ def _more_cards(problem: Problem) -> Iterator[Remedy]:
     names = (name for index in range(2 * _MOST_CARDS) if (name := f"cuda:{index}") not in problem.devices)
     for count, name in zip(range(1, _MOST_CARDS - len(cards) + 1), names, strict=False):
         devices[name] = largest.model_copy(update={"name": name, "free_bytes": largest.total_bytes})
-        if _fits(replace(problem, devices=devices), {}):
+        if _fits(larger := replace(problem, devices=devices), {}):
             text = f"Add {count} more card{'s' * (count > 1)} like {largest.name}"
-            yield Remedy(text=text, assume=",".join(f"{n}={d.free_bytes}" for n, d in devices.items()))
+            assume = ",".join(f"{n}={d.free_bytes}" for n, d in devices.items())
+            yield Remedy(text=text, assume=assume), larger
             return
 
 
@@ -102,6 +122,8 @@ def _advice(changes: Changes) -> str:
     name, value = next(iter(changes.items()))
     if value in (None, "auto"):
         return f"Leave out --{name.replace('_', '-')}"
+    if name == "kv_cache":
+        return f"Give --kv-cache {value // _MIB}MiB"
     slow = {"cpu_spill": " (the last layers then run on the CPU, slowly)", "devices": " (slow)"}
     return f"Give {' '.join(_flags(changes))}{slow.get(name, '')}"
 

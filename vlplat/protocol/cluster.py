@@ -41,6 +41,7 @@ class RouteUpdate:
     changed: dict[str, Route]
     names: list[str] | None  # of all models, where any has gone
     keys: dict[str, KeyRole] | None = None  # all of them by their hashes, where any has changed
+    has_lost_keys: bool = False  # there are none, and the server must stay closed
 
 
 class ModelEvent(BaseModel):

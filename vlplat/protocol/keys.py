@@ -11,6 +11,10 @@ KeyRole = Literal["chat", "admin"]
 KEY_PREFIX = "vlplat-key-"
 STORED_KEY = KEY_PREFIX + r"[\w-]{43}"
 OWNER_HEADER = "x-vlplat-owner"
+KEYS_LOST = (
+    "This server needs an API key, and its state.db has lost them all. On its machine, restore that file, "
+    "or make a key with `vlplat keys create NAME --role admin`."
+)
 
 
 class KeyInfo(BaseModel):

@@ -83,7 +83,8 @@ class Plan(BaseModel):
     max_step_tokens: int = 256
     default_image_tokens: int = 4096  # one image's limit, where no budget is given
     feature_cache_bytes: int = 0
-    short_bytes: int = 0
+    fitting_replicas: int = 1  # of those that were asked for; the rest of the plan is the first one's
+    short_bytes: int = 0  # of memory, for one replica
     refusal: str | None = None
     remedies: list[Remedy] = []
     notices: list[str] = []

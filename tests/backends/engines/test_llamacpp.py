@@ -214,7 +214,7 @@ def test_killed_engine_ends_a_stream_by_name_and_a_plain_request_is_answered_by_
     assert len(text_of(plain.result())) == 1500
     ending = wait_until_replaced(server, engine)
     assert ending["cause"] == "crash"
-    assert "llama.cpp was killed by SIGKILL" in ending["log"]
+    assert ending["message"].startswith("llama.cpp was killed by SIGKILL")
 
 
 def test_frozen_engine_is_replaced(server):

@@ -1,0 +1,39 @@
+"""How many replicas fit, when each takes its memory from what those before it have left."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from vlplat.placement.layout import Problem
+from vlplat.placement.search import best_layout
+from vlplat.protocol.placement import HOST, Plan, Remedy
+
+
+def count_replicas(problem: Problem, most: int) -> int:
+    """On one machine."""
+    for count in range(most):
+        layout = best_layout(problem)
+        if not layout.fits or (problem.model.host_refusal and HOST in layout.used):
+            return count
+        taken = {name: own.fixed + own.kv_token * layout.pool_tokens for name, own in layout.shares.items()}
+        taken[HOST] += taken.get("mps", 0)  # they share their memory
+        left = {
+            name: device.model_copy(update={"free_bytes": device.free_bytes - taken.get(name, 0)})
+            for name, device in problem.devices.items()
+        }
+        problem = replace(problem, devices=left)
+    return most
+
+
+def plan_for_all(plans: Sequence[Plan], replicas: int) -> Plan:
+    """From each worker's own plan: the first that fits, or else the first, with the verdict on all."""
+    count = min(replicas, sum(plan.fitting_replicas for plan in plans))
+    plan = next((plan for plan in plans if plan.fits), plans[0]).model_copy(deep=True)
+    plan.fitting_replicas = count
+    if 0 < count < replicas:
+        remedy = Remedy(text=f"Give --replicas {count}", options={"replicas": count})
+        plan.fits, plan.remedies = False, [remedy]
+        plan.refusal = (
+            f"There is memory for {count:,} of the {replicas:,} replicas.\nEach of these would fit:\n"
+            f"  {remedy.text}"
+        )
+    return plan
