@@ -31,6 +31,7 @@ def cluster(server):
     yield server
     del server.exits
     weightless.install(server.plugin)
+    (server.plugin / "no-room").unlink(missing_ok=True)
     server.site.http.delete("/v1/models/m")
 
 
