@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import select
@@ -6,8 +7,11 @@ import subprocess
 
 import pytest
 
+from tests.support import commands
+from tests.support.documents import fade, pdf, video
 from tests.support.photos import photo, user
 from tests.support.server import VLPLAT, eventually
+from vlplat import VlplatError
 from vlplat.cli.terminal import printable
 
 CAT = photo("chelsea", (200, 120))
@@ -70,3 +74,42 @@ def test_interrupt_stops_the_answer_and_not_the_conversation(site):
 def test_missing_model_and_missing_image_are_named(site):
     assert "No model is named 'absent'" in site.run("chat", "absent", ok=False, input="").stderr
     assert "~absent.png" in site.run("chat", "tiny", "--image", "~absent.png", "Hi", ok=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--image", __file__], r"^The \w+ test_chat\.py is not in a known format"),
+        (["--image", "a\nb.png"], r"the image a\\nb\.png"),
+        (["--temperature", 9], "^--temperature: "),
+        (["--set", "top_p=9"], "^--set top_p: "),
+        (["--set", "top_logprobs=2"], "^--set top_logprobs needs --set logprobs=true"),
+        (["--set", 'stop=["a"'], "--set stop is not JSON"),
+        (["--set", "seed"], "like --set seed=7"),
+        (["--set", "max_tokens=1", "--max-tokens", 2], "--max-tokens is given twice"),
+        (["--video-start", 2, "--video-end", 1], "^--video-end is not after --video-start"),
+        (["--fps", 1, "--nframes", 2], "^--nframes and --fps both"),
+    ],
+)
+def test_error_speaks_of_files_and_flags_as_they_were_typed(site, arguments, message):
+    with pytest.raises(VlplatError, match=message):
+        commands.run(site, "chat", "tiny", "Hi", *arguments)
+
+
+def test_advice_for_a_long_document_can_be_typed(site, tmp_path):
+    (file := tmp_path / "max_tokens.pdf").write_bytes(pdf(*"A" * 501, size=(20, 20)))
+    command = ["chat", "tiny", "Hi", "--image", file, "--max-tokens", 1, "--max-image-tokens", 200, "--json"]
+    with pytest.raises(VlplatError, match=r"^The file max_tokens\.pdf .* with --pages 1-20\.$"):
+        commands.run(site, *command)
+    reply = json.loads(commands.run(site, *command, "--pages", "1-20").stdout)
+    assert [image["page"] for image in reply["images"]] == list(range(1, 21))
+
+
+def test_conversation_gives_an_option_to_the_files_that_it_suits(site, cat_file, tmp_path):
+    (clip := tmp_path / "clip.mp4").write_bytes(video(fade(30)))
+    lines = f"/image {cat_file}\nOne.\n/image {clip}\nTwo."
+    options = ["--nframes", 2, "--video-start", 1, "--video-end", 2, "--max-tokens", 4, "--json"]
+    result = commands.run(site, "chat", "tiny", *options, input=lines)
+    _, frames = json.loads(result.stdout.splitlines()[-1])["images"]
+    assert len(frames["seconds"]) == 2 and all(1 <= second <= 2 for second in frames["seconds"])
+    assert result.stderr.count("--nframes suits no file") == 1

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from vlplat.cli import chat_flags as flags
 from vlplat.cli import keys, servers
 from vlplat.cli.batch.command import batch
 from vlplat.cli.bench.command import bench
@@ -154,15 +155,28 @@ def chat(
         list[str] | None,
         typer.Option(metavar="FILE", help="An image, a PDF or a video, as a file or a URL; repeatable."),
     ] = None,
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    detail: Annotated[str | None, typer.Option(help="low is quicker, and sees less.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in an answer.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")] = None,
+    schema: flags.Schema = None,
+    system: flags.System = None,
+    detail: flags.Detail = None,
+    pages: flags.Pages = None,
+    fps: flags.Fps = None,
+    nframes: flags.Nframes = None,
+    video_start: flags.VideoStart = None,
+    video_end: flags.VideoEnd = None,
+    max_tokens: flags.MaxTokens = None,
+    max_image_tokens: flags.MaxImageTokens = None,
+    temperature: flags.Temperature = None,
+    fields: flags.Fields = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the whole reply, with its tool calls, boxes and usage.")
+    ] = False,
 ) -> None:
     """Ask a running model one question, or talk with it."""
+    parameters = dict(locals())
     from vlplat.cli.chat import chat
+    from vlplat.cli.chat_options import read_options
 
-    chat(name, prompt, image or [], system, detail, {"max_tokens": max_tokens, "temperature": temperature})
+    chat(name, prompt, image or [], read_options(parameters), as_json)
 
 
 @app.command("list")

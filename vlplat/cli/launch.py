@@ -12,14 +12,19 @@ from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import ModelInfo
 
+_UNDER_WAY = {"CREATING": "starting", "LOADING": "starting", "READY": "running", "IDLE": "running"}
+
 
 def launch(ref: str, name: str | None, options: dict[str, Any], as_json: bool) -> None:
     with local_server.connect() as client:
         if not local_server.is_running(client) and local_server.is_local(client):
             load_registry().resolve(model_ref(ref))  # a misspelt name should leave no server behind
             local_server.start(client)
+        earlier = {model.id: model.status for model in client.list_models()}
         with naming_flags():
             name = client.start_launch(ref, name=name, **options)
+        if state := _UNDER_WAY.get(earlier.get(name, "")):
+            say(f"Note: {name} was already {state}. To reload it, run `vlplat terminate` on it first.")
         try:
             with progress_display(name) as show:
                 model = client.wait_ready(name, on_progress=show)

@@ -22,6 +22,10 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+def some_of(names: Sequence[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
@@ -42,7 +46,7 @@ def naming_flags() -> Iterator[None]:
     except VlplatError as error:
         option = re.split(r"\W", error.param or "")[0]
         if option in LaunchOptions.model_fields and error.message.startswith(option):
-            flag = "pin" if option == "pins" else option.replace("_", "-")
+            flag = {"pins": "pin", "engine_args": "engine-arg"}.get(option, option.replace("_", "-"))
             error.message = f"--{flag}{error.message.removeprefix(option)}"
         raise
 

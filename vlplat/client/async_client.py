@@ -9,7 +9,8 @@ import httpx
 
 from vlplat.client import errors, many
 from vlplat.client.conversation import AsyncConversation
-from vlplat.client.question import ImageSource, Prompt, Question
+from vlplat.client.files import ImageSource
+from vlplat.client.question import Prompt, Question
 from vlplat.client.reply import Parsed, Reply, read_stream_line
 from vlplat.client.routes import Routes
 from vlplat.client.schema import Schema
@@ -46,7 +47,7 @@ class AsyncClient(Routes):
         schema: Schema[Parsed] | None = None,
         **options: Any,
     ) -> Reply[Parsed]:
-        """`prompt` is a question or OpenAI messages. Options: `system`, `detail` and the chat route's."""
+        """`prompt` is a question or OpenAI messages. Options: `system`, a file's, and the chat route's."""
         question = Question.of(model, prompt, images=images, schema=schema, **options)
         return await self._run(self._chat(question))
 
@@ -89,7 +90,7 @@ class AsyncClient(Routes):
         **options: Any,
     ) -> list[Any]:
         """Each request is a prompt, or a dict of `chat`'s arguments. The replies come in the same order."""
-        questions = many.questions(model, requests, concurrency, options)
+        questions = await asyncio.to_thread(many.questions, model, requests, concurrency, options)
         places = asyncio.Semaphore(concurrency)
 
         async def answer(question: Question) -> Reply[Any] | VlplatError:

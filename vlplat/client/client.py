@@ -10,7 +10,8 @@ import httpx
 
 from vlplat.client import errors, many
 from vlplat.client.conversation import Conversation
-from vlplat.client.question import ImageSource, Prompt, Question
+from vlplat.client.files import ImageSource
+from vlplat.client.question import Prompt, Question
 from vlplat.client.reply import Parsed, Reply, read_stream_line
 from vlplat.client.routes import Routes
 from vlplat.client.schema import Schema
@@ -44,7 +45,7 @@ class Client(Routes):
         schema: Schema[Parsed] | None = None,
         **options: Any,
     ) -> Reply[Parsed]:
-        """`prompt` is a question or OpenAI messages. Options: `system`, `detail` and the chat route's."""
+        """`prompt` is a question or OpenAI messages. Options: `system`, a file's, and the chat route's."""
         return self._run(self._chat(Question.of(model, prompt, images=images, schema=schema, **options)))
 
     def stream(

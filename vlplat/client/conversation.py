@@ -1,11 +1,13 @@
 """Chats that keep their history."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from vlplat.client.question import ImageSource, Prompt, messages
+from vlplat.client import file_options
+from vlplat.client.files import ImageSource
+from vlplat.client.question import Prompt, kinds_in, messages
 from vlplat.client.reply import Reply
 from vlplat.protocol.chat import Json
 
@@ -20,9 +22,12 @@ class _Turn:
     """It joins the history that it began in, so an answer that outlives a reset leaves no trace."""
 
     def __init__(
-        self, history: list[Json], prompt: Prompt, images: Sequence[ImageSource], options: Json
+        self, history: list[Json], prompt: Prompt, images: Sequence[ImageSource], shared: Json, own: Json
     ) -> None:
-        self._history, self._asked = history, messages(prompt, images, options.get("detail"))
+        images = list(images) if isinstance(images, Iterator) else images  # they are gone through twice
+        given = file_options.with_shared(own, shared, kinds_in(prompt, images))
+        for_files, options = file_options.split(given)  # the files of earlier turns keep theirs
+        self._history, self._asked = history, messages(prompt, images, for_files)
         self._answer: Json = {}
         self.arguments: Json = options | {"prompt": [*history, *self._asked]}
 
@@ -56,14 +61,14 @@ class Conversation(_History["Client"]):
     """A turn that fails, or gets no answer, leaves the history as it was."""
 
     def chat(self, prompt: Prompt, *, images: Sequence[ImageSource] = (), **options: Any) -> Reply[Any]:
-        turn = _Turn(self.messages, prompt, images, self._options | options)
+        turn = _Turn(self.messages, prompt, images, self._options, options)
         return turn.end_with(self._client.chat(self._model, **turn.arguments))
 
     def stream(
         self, prompt: Prompt, *, images: Sequence[ImageSource] = (), **options: Any
     ) -> Generator[str, None, None]:
         """The history keeps as much of the answer as was read."""
-        turn = _Turn(self.messages, prompt, images, self._options | options)
+        turn = _Turn(self.messages, prompt, images, self._options, options)
         with closing(self._client.stream(self._model, **turn.arguments)) as pieces:
             yield from map(turn.add, pieces)
 
@@ -72,13 +77,13 @@ class AsyncConversation(_History["AsyncClient"]):
     """As `Conversation`."""
 
     async def chat(self, prompt: Prompt, *, images: Sequence[ImageSource] = (), **options: Any) -> Reply[Any]:
-        turn = await asyncio.to_thread(_Turn, self.messages, prompt, images, self._options | options)
+        turn = await asyncio.to_thread(_Turn, self.messages, prompt, images, self._options, options)
         return turn.end_with(await self._client.chat(self._model, **turn.arguments))
 
     async def stream(
         self, prompt: Prompt, *, images: Sequence[ImageSource] = (), **options: Any
     ) -> AsyncGenerator[str, None]:
-        turn = await asyncio.to_thread(_Turn, self.messages, prompt, images, self._options | options)
+        turn = await asyncio.to_thread(_Turn, self.messages, prompt, images, self._options, options)
         async with aclosing(self._client.stream(self._model, **turn.arguments)) as pieces:
             async for piece in pieces:
                 yield turn.add(piece)

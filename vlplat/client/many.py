@@ -1,10 +1,13 @@
 """The requests of `chat_many`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
+from vlplat.client import file_options
 from vlplat.client.errors import InvalidRequestError
-from vlplat.client.question import Prompt, Question
+from vlplat.client.files import Kind
+from vlplat.client.question import Prompt, Question, kinds_in
 
 Request = Prompt | Mapping[str, Any]  # a prompt, or the arguments of `chat`
 
@@ -14,18 +17,28 @@ CONCURRENCY = 16
 def questions(
     model: str, requests: Iterable[Request], concurrency: int, shared: Mapping[str, Any]
 ) -> list[Question]:
+    """It may read the first bytes of files."""
     if isinstance(requests, str | Mapping):
         raise InvalidRequestError("`requests` takes a list. For one request, call `chat`.", param="requests")
     if concurrency < 1:
         raise InvalidRequestError("`concurrency` must be 1 or more.", param="concurrency")
-    made = []
-    for index, request in enumerate(requests):
-        arguments = {
-            "model": model,
-            **shared,
-            **(request if isinstance(request, Mapping) else {"prompt": request}),
-        }
-        if "prompt" not in arguments:
+    for_files, common = file_options.split(shared)
+    calls = [
+        {"model": model, **common, **(request if isinstance(request, Mapping) else {"prompt": request})}
+        for request in requests
+    ]
+    for index, call in enumerate(calls):
+        if "prompt" not in call:
             raise InvalidRequestError(f'requests[{index}] has no "prompt". Add one.', param="requests")
-        made.append(Question.of(**arguments))
-    return made
+        if isinstance(call.get("images"), Iterator):  # they are gone through twice
+            call["images"] = list(call["images"])
+    if calls:
+        file_options.require_suited(for_files, chain.from_iterable(map(_kinds, calls)))
+    return [Question.of(**file_options.with_shared(call, for_files, _kinds(call))) for call in calls]
+
+
+def _kinds(call: Mapping[str, Any]) -> Iterator[Kind | None]:
+    try:
+        yield from kinds_in(call["prompt"], call.get("images", ()))
+    except InvalidRequestError:
+        yield None  # it is raised again in that request's turn, where `return_errors` holds

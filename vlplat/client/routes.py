@@ -8,9 +8,10 @@ from urllib.parse import quote
 import httpx
 
 from vlplat.client import errors
+from vlplat.client.files import ImageSource
 from vlplat.client.launching import launch_body
 from vlplat.client.progress import launch_bar
-from vlplat.client.question import ImageSource, Prompt, Question, name_file
+from vlplat.client.question import Prompt, Question, beyond_text
 from vlplat.client.reply import Reply
 from vlplat.client.steps import Caller, Pause, Send, Steps, Work, call, read
 from vlplat.protocol.cluster import ModelEvent
@@ -209,8 +210,13 @@ class Routes(Caller):
             raise
 
     def _open_stream(self, question: Question) -> Steps[httpx.Response]:
-        if question.options.get("n") not in (None, 1):
-            raise errors.InvalidRequestError("`stream` gives one answer. Call `chat` for several.", param="n")
+        if option := beyond_text(question.options):
+            message = (
+                f"`stream` gives one answer's text, which leaves out what `{option}` asks for. Call `chat`."
+            )
+            raise errors.InvalidRequestError(message, code="unsupported_parameter", param=option)
+        if question.options.get("stream") is False:
+            raise errors.InvalidRequestError("`stream` always streams. Call `chat`.", param="stream")
         return self._put(question, "/v1/chat/completions", is_stream=True)
 
     def _put(self, question: Question, path: str, is_stream: bool = False) -> Steps[httpx.Response]:
@@ -219,7 +225,7 @@ class Routes(Caller):
         try:
             return (yield from self._send(request, is_stream))
         except VlplatError as error:
-            name_file(error, body)
+            question.name_places(error, body)
             raise
 
 

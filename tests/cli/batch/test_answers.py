@@ -1,11 +1,15 @@
+import csv
 import json
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from vlplat.cli.batch.answers import Answers, sole_writer
-from vlplat.cli.batch.rows import Row
+from vlplat.cli.batch.answers import Answers, check_ending, sole_writer
+from vlplat.cli.batch.option_digests import digest
+from vlplat.cli.batch.rows import Row, read_rows
 from vlplat.protocol.errors import VlplatError
 
 RELEASED = Path(__file__).parent / "released"
@@ -34,7 +38,7 @@ def test_released_output_resumes_and_keeps_its_answers_as_they_are(out):
     assert out.read_bytes().splitlines()[:2] == before[:2]
     lines = [json.loads(line) for line in out.read_text(encoding="utf-8").splitlines()]
     assert [line["question_id"] for line in lines] == [1, "b", "b", 4]
-    assert lines[-1]["text"] == "Odd \u2028 \ud800"
+    assert lines[-1]["text"] == "Odd \u2028 \\ud800"
 
 
 def test_output_that_was_cut_anywhere_resumes_from_its_whole_lines(out):
@@ -53,7 +57,7 @@ def test_output_that_windows_saved_resumes(out):
     ("change", "message"),
     [
         ({"model": "other"}, "answer of m"),
-        ({"options": {}}, "other options"),
+        ({"options": OPTIONS | {"temperature": 1.0}}, "other options"),
         ({"rows": ROWS[:1]}, "Line 2 .* not in this job"),
     ],
 )
@@ -82,3 +86,148 @@ def test_output_is_a_plain_file_with_one_writer(out):
         pass
     with pytest.raises(VlplatError, match="not a plain file"), sole_writer(out.parent):
         pass
+
+
+def answer_all(out, rows, options=OPTIONS, text="Yes."):
+    answers = Answers(out, rows, "m", options)
+    answers.settle()
+    for key, _ in answers.pending():
+        answers.add(key, {"text": text, "error": None})
+    answers.settle()
+
+
+def released(out, options, **fields):
+    """As the first release would have written it with these options."""
+    lines = [json.loads(line) for line in out.read_text(encoding="utf-8").splitlines()]
+    for line in lines:
+        line["resume"]["options"] = digest(options)
+    lines[-1] |= fields
+    out.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (OPTIONS, {}),
+        ({"max_tokens": 333, "system": "Hi"}, {"max_tokens": 999, "system": "Hi"}),
+        ({}, {"max_image_tokens": 500, "detail": "low", "pages": "1-20", "fps": 1.0}),
+        ({"max_image_tokens": 4000, "detail": "high"}, {"max_image_tokens": 1000}),
+        ({"schema": {"type": "string"}}, {"schema": {"type": "string", "maxLength": 9}}),
+    ],
+)
+def test_released_output_resumes_under_other_limits_and_then_under_any(out, capsys, before, after):
+    released(out, before, finish_reason="length", usage={"completion_tokens": 333})
+    assert pending(out, options=after) == ROWS[2:]
+    assert "under other limits are kept: 2" in capsys.readouterr().err
+    answer_all(out, ROWS, after)
+    assert pending(out, options=after | {"max_tokens": 12345}) == []
+    with pytest.raises(VlplatError, match="other options"):
+        pending(out, options=after | {"seed": 1})
+
+
+def test_released_output_resumes_though_its_column_of_pages_is_now_read(out):
+    rows = [replace(ROWS[0], pages="2"), *ROWS[1:]]
+    assert pending(out, rows) == ROWS[2:]
+    answer_all(out, rows)
+    assert pending(out, rows) == []
+    with pytest.raises(VlplatError, match=r"not in this job \(1: 'Why\?'\)"):
+        pending(out, [replace(ROWS[0], pages="3"), *ROWS[1:]])
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_answer_of_a_deleted_file_is_kept_and_named(tmp_path, capsys, name):
+    def rows(prompt="What?"):
+        return read_rows(folder, prompt, None, None)
+
+    (folder := tmp_path / "in").mkdir()
+    for file in ("-a\n.png", "b.png"):
+        (folder / file).touch()
+    answer_all(out := tmp_path / name, rows(), text="First")
+    (folder / "-a\n.png").rename(folder / "c.png")
+    answer_all(out, rows(), text="Second")
+    assert "kept at the end: -a\\n.png." in capsys.readouterr().err
+    assert re.findall("First|Second", out.read_text(encoding="utf-8")) == ["First", "Second", "First"]
+    with pytest.raises(VlplatError, match="not in this job"):
+        pending(out, rows("Who?"))
+    (folder / "-a\n.png").touch()
+    assert pending(out, rows()) == []
+
+
+def test_folder_resumes_after_a_copy_has_respelt_its_accents(tmp_path):
+    def rows(name):
+        return [Row(name, "What?", (name,), tmp_path)]
+
+    answer_all(out := tmp_path / "out.jsonl", rows("e\u0301.png"))
+    assert pending(out, rows("\xe9.png")) == []
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_name_that_is_not_utf8_is_written_as_text_and_resumes(tmp_path, name):
+    rows = [Row("caf\udce9.png", "What?", ("caf\udce9.png",))]
+    answer_all(out := tmp_path / name, rows)
+    text = out.read_text(encoding="utf-8-sig")
+    line = json.loads(text) if name.endswith("jsonl") else next(csv.DictReader(text.splitlines()))
+    assert line["question_id"] == "caf\\xe9.png" and pending(out, rows) == []
+
+
+def table(out):
+    with out.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(
+    ("text", "cell"),
+    [
+        *((text, f"'{text}") for text in ("=1+1", "@SUM(A1)", "- a list", " +1", "\t=A1")),
+        *((text, text) for text in ("-1.5", 'A "猫",\r\nor two', "'=")),
+    ],
+)
+def test_csv_cell_is_never_a_formula(tmp_path, text, cell):
+    rows = [Row(text, text, ("a.png", "b.png"))]
+    for _ in range(2):
+        answer_all(out := tmp_path / "out.CSV", rows, text=text)
+        [line] = table(out)
+        assert (line["question_id"], line["prompt"], line["text"]) == (cell,) * 3
+        assert json.loads(line["images"]) == ["a.png", "b.png"]
+
+
+def test_csv_that_was_cut_anywhere_resumes_from_its_whole_rows(tmp_path):
+    answer_all(out := tmp_path / "out.csv", ROWS[:2], text='"猫",\nor two')
+    whole = out.read_bytes()
+    header, *ends = [found.start() for found in re.finditer(b"\r\n", whole)]
+    for length in range(header, len(whole) + 1):
+        out.write_bytes(whole[:length])
+        assert pending(out) == ROWS[sum(end <= length for end in ends) :]
+
+
+def test_csv_keeps_a_column_that_was_added_and_gains_those_it_needs(tmp_path):
+    answer_all(out := tmp_path / "out.csv", ROWS[:1])
+    header, row = out.read_text(encoding="utf-8-sig").splitlines()
+    out.write_text(f"{header},checked\n{row},ok\n")
+    answers = Answers(out, ROWS[:2], "m", OPTIONS)
+    answers.settle()
+    answers.add(answers.pending()[0][0], {"text": "There.", "error": None, "boxes": [{"box": [1]}]})
+    assert [(line["checked"], line["boxes"]) for line in table(out)] == [("ok", ""), ("", '[{"box": [1]}]')]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda data: b"image,text\na.png,Why?\n", "Line 1 .* not the header"),
+        (lambda data: data.replace(b"Why?", b'"Why?'), "Line 2 .* quotes"),
+        (lambda data: data.replace(b"Why?", b"Qu\xe9?"), "Line 2 .* not UTF-8"),
+        (lambda data: data + b"My notes\n", "Line 6 .* not an answer"),
+    ],
+)
+def test_csv_that_is_not_as_it_was_written_is_refused(tmp_path, edit, message):
+    answer_all(out := tmp_path / "out.csv", ROWS)
+    out.write_bytes(edit(out.read_bytes()))
+    with pytest.raises(VlplatError, match=message):
+        pending(out)
+
+
+def test_jsonl_under_another_ending_resumes_as_jsonl(out):
+    for ending in (".csv", ".xlsx"):
+        check_ending(out := out.rename(out.with_suffix(ending)))
+        answer_all(out, ROWS)
+        assert json.loads(out.read_text(encoding="utf-8").splitlines()[0])["text"] == "Because."

@@ -1,13 +1,17 @@
+import csv
 import json
 import os
+import re
 import subprocess
 
 import jsonschema
+import pytest
 
-from tests.support import weightless
+from tests.support import commands, weightless
 from tests.support.documents import pdf
 from tests.support.photos import photo, user
 from tests.support.server import VLPLAT, Site, eventually
+from vlplat import VlplatError
 
 CAT = photo("chelsea", (200, 120))
 
@@ -110,3 +114,48 @@ def test_killed_job_resumes_with_no_row_lost_or_repeated(tmp_path):
         assert site.replica("m")["stats"]["taken"] - taken == count - kept
     answers = [(line["question_id"], line["text"]) for line in lines(out)]
     assert answers == [(n, weightless.expected_text(f"Q{n}", 15)) for n in range(count)]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_row_that_ran_out_of_tokens_is_answered_by_following_its_error(site, tmp_path, name):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a\nb.png").write_bytes(CAT)
+    (folder / "broken\n.png").write_bytes(b"")
+    (schema := tmp_path / "schema.json").write_text('{"const": "A long answer."}')
+    command = ["batch", "tiny", folder, "--prompt", "What?", "--schema", schema, "--out", tmp_path / name]
+    errors = commands.run(site, *command, "--max-tokens", 1).stderr.splitlines()
+    assert any(line.startswith("a\\nb.png: ") and "Raise --max-tokens" in line for line in errors)
+    assert any(re.match(r"broken\\n\.png: The \w+ broken\\n\.png ", line) for line in errors)
+    assert "1 of 2 answered, 1 failed" in commands.run(site, *command, "--max-tokens", 50).stderr
+    (folder / "broken\n.png").write_bytes(CAT)
+    notes = commands.run(site, *command, "--max-tokens", 60).stderr
+    assert "other limits are kept: 1" in notes and "2 of 2 answered" in notes
+
+
+def test_each_row_gets_its_own_pages_or_else_the_jobs(site, tmp_path):
+    (tmp_path / "r\xe9sum\xe9.pdf").write_bytes(pdf("1", "2", "3", size=(99, 99)))
+    (tmp_path / "cat.png").write_bytes(CAT)
+    rows = [f"re\u0301sume\u0301.pdf,{pages}" for pages in ("", "1-3", "3-1", "9")] + ["cat.png,"]
+    (tmp_path / "in.csv").write_text("\n".join(["pdf,pages", *rows]), encoding="utf-8")
+    command = [
+        "batch",
+        "tiny",
+        tmp_path / "in.csv",
+        "--prompt",
+        "What?",
+        "--detail",
+        "low",
+        "--max-tokens",
+        4,
+    ]
+    commands.run(site, *command, "--pages", 2, "--out", out := tmp_path / "out.csv")
+    with out.open(encoding="utf-8-sig", newline="") as file:
+        one, three, reversed_, absent, cat = csv.DictReader(file)
+    assert 3 * int(one["image_tokens"]) == int(three["image_tokens"]) and cat["image_tokens"] == "24"
+    assert reversed_["error_message"].startswith("pages: write pages like")
+    assert "no page 9" in absent["error_message"]
+    with pytest.raises(VlplatError, match=r"^--pages: write pages like"):
+        commands.run(site, *command, "--pages", "3-1", "--out", tmp_path / "other.csv")
+    with pytest.raises(VlplatError, match=r"cannot write a \.xlsx file\. Give a \.csv"):
+        commands.run(site, *command, "--out", tmp_path / "out.xlsx")
+    assert not list(tmp_path.glob("*xlsx*"))

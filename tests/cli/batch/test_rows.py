@@ -124,7 +124,7 @@ def test_bad_row_is_kept_with_its_line_and_the_others_are_read(read):
 
 
 def test_column_that_is_not_read_is_named(read, capsys):
-    read("picture,text\na.png,Why?")
+    read("picture,text\nA cat,Why?")
     notes = capsys.readouterr().err
     assert "not read: picture" in notes and "no row names an image" in notes
 
@@ -140,3 +140,56 @@ def test_folder_gives_its_images_and_pdfs_in_order(tmp_path, capsys):
     assert "Thumbs.db" in capsys.readouterr().err
     with pytest.raises(VlplatError, match="--prompt"):
         read_rows(tmp_path, None, None, None)
+
+
+@pytest.mark.parametrize(
+    "name", ["video", "img", "Picture", "photo_url", "Video Path", "pdf", "path", "image_file_name"]
+)
+def test_images_are_found_under_a_second_name(read, capsys, name):
+    assert read(f"{name},question\na.MP4,Why?") == [(1, "Why?", ("a.MP4",))]
+    assert read(f"Title\n{name}\na.pdf", prompt="What?") == [(1, "What?", ("a.pdf",))]
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "images"),
+    [
+        ("image,photo,text\na.png,b.png,Why?", [("a.png",)]),
+        ("document,url,text\nIt was late.,https://example.com/news,Why?", [()]),
+        ("video,text\nyes,Why?", [()]),
+        ("photo,text\nhttps://example.com/7,Why?", [("https://example.com/7",)]),
+        ("img,video,text\na.png,,Why?\n,b.mp4,Why?", [("a.png",), ("b.mp4",)]),
+        ('{"image": "a.png", "text": "Why?"}\n{"video": "b.mp4", "text": "Why?"}', [("a.png",), ("b.mp4",)]),
+    ],
+)
+def test_second_name_counts_only_for_files_with_no_other_column(read, content, images):
+    assert [row[2] for row in read(content)] == images
+
+
+def test_files_that_would_not_be_sent_are_refused_until_the_advice_is_followed(read):
+    with pytest.raises(VlplatError, match=r"'Bild' holds names like a\.jpg\. Rename it image"):
+        read("Bild,question\na.jpg,Why?")
+    assert read("image,question\na.jpg,Why?") == [(1, "Why?", ("a.jpg",))]
+    assert read("image,video,text\na.png,,Why?\n,b.mp4,Why?")[1].startswith(
+        "Line 3 has its file under 'video'"
+    )
+
+
+def test_blank_image_cells_are_noted_by_line(read, capsys):
+    read("image,text\na.png,Why?\n,Why?\nb.png,Why?\n ,Why?")
+    assert "go alone: line 3, line 5." in capsys.readouterr().err
+
+
+def test_pages_are_read_for_rows_that_have_some(tmp_path):
+    cells = [("a.pdf", [1, 3]), ("a.pdf", 2.0), ("a.tif", " 2- "), ("a.pdf", None), ("a.jpg", 4)]
+    (file := tmp_path / "in.json").write_text(json.dumps([{"image": i, "pages": p} for i, p in cells]))
+    assert [row.pages for row in read_rows(file, "What?", None, None)] == ["1,3", "2", "2-", None, None]
+
+
+def test_folder_leaves_out_what_systems_keep_and_takes_every_jpeg(tmp_path, capsys):
+    junk = ("@eaDir/a.jpg/SYNOFILE_THUMB_M.jpg", "__MACOSX/a.jpg", "b/#recycle/a.jpg", "$RECYCLE.BIN/a.jpg")
+    for name in ("a.jpe", "b/c.MPO", "\n.txt", *junk):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert [row.id for row in read_rows(tmp_path, "What?", None, None)] == ["a.jpe", "b/c.MPO"]
+    assert capsys.readouterr().err.endswith("5, such as \\n.txt.\n")

@@ -1,104 +1,205 @@
 """The output file, which is also all that a job needs to resume. docs/batch.md gives its format."""
 
-import hashlib
-import json
+import codecs
 import os
 import shutil
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from filelock import FileLock, Timeout
 
+from vlplat.cli.batch.csv_output import CsvOutput
+from vlplat.cli.batch.folders import in_system_folder
+from vlplat.cli.batch.jsonl_output import ForeignLineError, JsonlOutput, Output
+from vlplat.cli.batch.option_digests import differs_only_in_limits, digest, without_limits
 from vlplat.cli.batch.rows import Row
+from vlplat.cli.terminal import say, some_of
+from vlplat.client.files import is_url, local_file, shown_name
 from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import VlplatError
 
 FORMAT = 1
 
-_LINE_START = b'{"format": '
 _LONGEST_NAME = 2000  # a data URL is not worth repeating
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # some readers split at these
+_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_OTHER_FORMATS = {
+    *(
+        ".xlsx",
+        ".xlsm",
+        ".xlsb",
+        ".xls",
+        ".ods",
+        ".numbers",
+        ".docx",
+        ".pdf",
+        ".html",
+        ".xml",
+        ".yaml",
+        ".yml",
+    ),
+    *(".parquet", ".pq", ".feather", ".arrow", ".orc", ".avro", ".pkl", ".pickle", ".h5", ".hdf5", ".npy"),
+    *(".npz", ".db", ".sqlite", ".sqlite3", ".duckdb", ".gz", ".bz2", ".xz", ".zst", ".zip", ".tar"),
+}
 
 
 class Answers:
     """A line is appended as each answer comes. `settle` puts them in the order of the rows."""
 
     def __init__(self, path: Path, rows: Sequence[Row], model: str, options: Json) -> None:
-        self._path, self._model, self._options = path, model, _digest(options)
+        self._path, self._model, self._options = path, model, options
+        self._digests = {"options": digest(options), "fixed": digest(without_limits(options))}
         self._rows = dict(zip(_keys(rows), rows, strict=True))
-        self._lines = dict(self._read_answered())
+        self._records: dict[str, Json] = {}
+        with _writing(path):
+            data = path.read_bytes() if path.exists() else b""
+        data = data.removeprefix(codecs.BOM_UTF8).rstrip(b"\0")  # a power cut can leave zeros
+        self._output = _output_for(path, data)
+        try:
+            self._keep(list(self._answered(list(self._output.read(data)))))
+        except ForeignLineError as line:
+            raise VlplatError(
+                f"Line {line.number} of {path} {line.problem}, or give another --out. Nothing was changed."
+            ) from None
 
     def pending(self) -> list[tuple[str, Row]]:
         """Each beside its key."""
-        return [(key, row) for key, row in self._rows.items() if key not in self._lines]
+        return [(key, row) for key, row in self._rows.items() if key not in self._records]
 
     def add(self, key: str, outcome: Json) -> None:
         row = self._rows[key]
-        record = {
+        self._records[key] = {
             "format": FORMAT,
             "question_id": row.id,
             "images": [name[:_LONGEST_NAME] for name in row.images],
+            **({"pages": row.pages} if row.pages else {}),
             "prompt": row.question,
             **outcome,
             "model_id": self._model,
-            "resume": {"row": key, "options": self._options},
+            "resume": {"row": key, **self._digests},
         }
-        text = json.dumps(record, ensure_ascii=False).translate(_LINE_BREAKS)
-        self._lines[key] = text.encode(errors="backslashreplace") + b"\n"  # a lone surrogate as JSON has it
+        if (line := self._output.added(self._records[key])) is None:
+            self.settle()
+            return
         with _writing(self._path), self._path.open("ab") as file:
-            file.write(self._lines[key])
+            file.write(line)
 
     def settle(self) -> None:
         """The old file stands until the new one is whole."""
         draft = _beside(self._path, "tmp")
+        keys = [key for key in dict.fromkeys([*self._rows, *self._records]) if key in self._records]
         with _writing(self._path):
             with draft.open("wb") as file:
                 if self._path.exists():
                     shutil.copymode(self._path, draft)
-                file.writelines(self._lines[key] for key in self._rows if key in self._lines)
+                file.writelines(self._output.whole(self._records[key] for key in keys))
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self._path)
 
-    def _read_answered(self) -> Iterator[tuple[str, bytes]]:
+    def _answered(self, lines: list[tuple[int, Json]]) -> Iterator[tuple[int, Json]]:
         """Failed rows are left out, and so are asked again."""
-        with _writing(self._path):
-            data = self._path.read_bytes() if self._path.exists() else b""
-        lines = data.removeprefix(b"\xef\xbb\xbf").rstrip(b"\0").split(b"\n")  # a power cut can leave zeros
-        for number, line in enumerate(map(bytes.strip, lines), 1):
-            if not line:
-                continue
+        cut_at = set[int]()
+        for number, record in lines:
             try:
-                record = json.loads(line)
                 if record["format"] > FORMAT:
-                    raise self._refusal(number, "was written by a later vlplat. Upgrade this one")
-                key, options, error = record["resume"]["row"], record["resume"]["options"], record["error"]
-                is_asked = key in self._rows
-            except (ValueError, LookupError, TypeError) as fault:
-                is_torn = isinstance(fault, ValueError) and _LINE_START.startswith(line[: len(_LINE_START)])
-                if is_torn and number == len(lines):  # the job was killed in mid-line
-                    continue
-                raise self._refusal(number, "is not an answer of `vlplat batch`. Delete it") from None
-            if error:
-                continue
+                    raise ForeignLineError(number, "was written by a later vlplat. Upgrade this one")
+                _ = record["error"], record["resume"]["row"] + record["resume"]["options"]
+                if record.get("finish_reason") == "length" and record.get("usage"):
+                    cut_at.add(record["usage"]["completion_tokens"])
+            except (LookupError, TypeError):
+                raise ForeignLineError(number) from None
+        had_other_limits = cache(lambda earlier: differs_only_in_limits(earlier, self._options, cut_at))
+        for number, record in ((number, record) for number, record in lines if not record["error"]):
             if (model := record.get("model_id")) != self._model:
-                raise self._refusal(number, f"is an answer of {model}. Resume with that model")
-            if options != self._options:
-                raise self._refusal(number, "was answered with other options. Resume with those")
-            if not is_asked:
-                raise self._refusal(
-                    number,
-                    "answers a question that is not in this job. Give the same INPUT and --prompt, delete it",
-                )
-            yield key, line + b"\n"
+                raise ForeignLineError(number, f"is an answer of {model}. Resume with that model")
+            if (resume := record["resume"])["options"] != self._digests["options"]:
+                fixed = resume.get("fixed")
+                if not (fixed == self._digests["fixed"] if fixed else had_other_limits(resume["options"])):
+                    raise ForeignLineError(number, "was answered with other options. Resume with those")
+            yield number, record
 
-    def _refusal(self, number: int, problem: str) -> VlplatError:
-        return VlplatError(
-            f"Line {number} of {self._path} {problem}, or give another --out. Nothing was changed."
+    def _keep(self, answered: list[tuple[int, Json]]) -> None:
+        strays, other_limits = [], 0
+        respelt, unpaged = self._respelt({record["resume"]["row"] for _, record in answered}), self._unpaged()
+        for number, record in answered:
+            resume = record["resume"]
+            key = resume["row"] if "fixed" in resume else unpaged.get(resume["row"], resume["row"])
+            key = respelt.get(key, key)
+            if key not in self._rows:
+                strays.append((number, record))
+            has_other_limits = resume["options"] != self._digests["options"]
+            if has_other_limits or key != resume["row"]:
+                resume |= {"row": key, "fixed": self._digests["fixed"]}
+            other_limits += has_other_limits
+            self._records[key] = record
+        if gone := self._gone_files(strays):
+            say(f"Note: no longer in the job, with their answers kept at the end: {some_of(gone)}.")
+        if other_limits:
+            say(
+                f"Note: the rows that were answered under other limits are kept: {other_limits:,}. To ask "
+                "one again, delete its line."
+            )
+
+    def _respelt(self, answered: set[str]) -> dict[str, str]:
+        """The key that an unanswered row has now, by one that it had with its accents stored otherwise."""
+        if not (strays := answered - self._rows.keys()):
+            return {}
+        spellings = (_keys(_spelt(row, form) for row in self._rows.values()) for form in _FORMS)
+        pairs = (pair for keys in spellings for pair in zip(keys, self._rows, strict=True))
+        return {old: new for old, new in pairs if old in strays and new not in answered}
+
+    def _unpaged(self) -> dict[str, str]:
+        """Likewise for a line with no `fixed`, which was written before a column of pages was read."""
+        if not any(row.pages for row in self._rows.values()):
+            return {}
+        keys = _keys(replace(row, pages=None) for row in self._rows.values())
+        return dict(zip(keys, self._rows, strict=True))
+
+    def _gone_files(self, strays: list[tuple[int, Json]]) -> list[str]:
+        """An answer that has no row is this job's only where its file has gone."""
+        ids = {str(row.id) for row in self._rows.values()}
+        questions = {row.question for row in self._rows.values()}
+        folder = next((row.folder for row in self._rows.values() if not row.problem), Path())
+        is_same_job, names = not self._records.keys().isdisjoint(self._rows), []
+        for number, record in strays:
+            gone = [
+                name
+                for name in map(str, record.get("images") or ())
+                if not is_url(name) and (in_system_folder(name) or not local_file(str(folder / name)))
+            ]
+            row_id, prompt = str(record.get("question_id")), str(record.get("prompt"))
+            if not gone or row_id in ids or not (is_same_job or prompt in questions):
+                raise ForeignLineError(
+                    number,
+                    f"answers a question that is not in this job ({shown_name(row_id)}: {prompt[:60]!r}). "
+                    "Give the same INPUT and --prompt, delete it",
+                )
+            names += gone
+        return list(map(shown_name, dict.fromkeys(names)))
+
+
+def check_ending(path: Path) -> None:
+    """One that is there already may be JSONL, whatever its name."""
+    if path.suffix.lower() in _OTHER_FORMATS and not (path.is_file() and path.stat().st_size):
+        raise VlplatError(
+            f"--out cannot write a {path.suffix} file. Give a .csv or .jsonl name, and convert that."
         )
+
+
+def _output_for(path: Path, data: bytes) -> Output:
+    if not (delimiter := _DELIMITERS.get(path.suffix.lower())):
+        return JsonlOutput()
+    if data.lstrip().startswith(b"{"):
+        say(f"Note: {path} holds JSONL, and goes on as that.")
+        return JsonlOutput()
+    return CsvOutput(delimiter)
 
 
 @contextmanager
@@ -119,16 +220,18 @@ def sole_writer(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _keys(rows: Sequence[Row]) -> Iterator[str]:
+def _keys(rows: Iterable[Row]) -> Iterator[str]:
     """By content, so that the input can be saved in another form or order. Equal rows are counted."""
     seen = Counter[str]()
     for row in rows:
-        seen[digest := _digest([str(row.id), row.question, row.images])] += 1
-        yield f"{digest}-{seen[digest]}"
+        seen[key := digest([str(row.id), row.question, row.images, *filter(None, [row.pages])])] += 1
+        yield f"{key}-{seen[key]}"
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+def _spelt(row: Row, form: Literal["NFC", "NFD"]) -> Row:
+    """Copying a folder to or from a Mac can change how the accents in its names are stored."""
+    images = tuple(unicodedata.normalize(form, name) for name in row.images)
+    return replace(row, id=unicodedata.normalize(form, str(row.id)), images=images)
 
 
 def _beside(path: Path, ending: str) -> Path:

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-Field = Literal["id", "question", "image"]
+Field = Literal["id", "question", "image", "pages"]
 
 QUESTION_NAMES = "text, prompt or question"
 IMAGE_NAMES = "image, image_path, image_url or file"
@@ -12,7 +12,13 @@ _PATTERNS: dict[Field, str] = {
     "id": r"(question)?id",
     "question": r"text|prompt|question",
     "image": r"images?(file|path|url|name)?\d*|file(name|path)?\d*",
+    "pages": r"pages",
 }
+_ENDING = r"s?(file(name|path)?|path|url|uri|link|name|src)?s?\d*"
+_OF_PICTURES = re.compile(
+    rf"(image|img|picture|pic|photo|photograph|screenshot|frame|video|vid|clip){_ENDING}"
+)
+_OF_FILES = re.compile(rf"(file|path|url|uri|link|src|pdf|doc|document|scan|media|attachment){_ENDING}")
 
 
 def plain(name: str) -> str:
@@ -22,3 +28,12 @@ def plain(name: str) -> str:
 
 def field_of(name: str) -> Field | None:
     return next((field for field, pattern in _PATTERNS.items() if re.fullmatch(pattern, plain(name))), None)
+
+
+def says_pictures(name: str) -> bool:
+    return bool(_OF_PICTURES.fullmatch(plain(name)))
+
+
+def is_second_name(name: str) -> bool:
+    """One that a column of images may have, and a column of something else too."""
+    return not field_of(name) and (says_pictures(name) or bool(_OF_FILES.fullmatch(plain(name))))

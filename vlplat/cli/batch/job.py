@@ -1,18 +1,19 @@
 """Asking every row that has no answer yet."""
 
 import asyncio
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from vlplat.cli.batch.answers import Answers, sole_writer
+from vlplat.cli.batch.answers import Answers, check_ending, sole_writer
 from vlplat.cli.batch.rows import Row
 from vlplat.cli.batch.tally import Tally
+from vlplat.cli.chat_options import in_flags
 from vlplat.cli.terminal import say
+from vlplat.client import file_options
 from vlplat.client.async_client import AsyncClient
-from vlplat.client.errors import BusyError, ParseError
-from vlplat.client.question import local_path
+from vlplat.client.errors import BusyError
+from vlplat.client.files import kind_of, local_path
 from vlplat.client.reply import Reply
 from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import VlplatError
@@ -20,30 +21,22 @@ from vlplat.protocol.errors import VlplatError
 _FOR_EACH_REPLICA = 32
 
 
-def read_schema(path: Path) -> Json:
-    try:
-        schema = json.loads(local_path(path).read_bytes())
-    except OSError as error:
-        raise VlplatError(f"Cannot read the schema {path}: {error.strerror}. Check the path.") from error
-    except ValueError as error:
-        raise VlplatError(f"The schema {path} is not JSON: {error}. Mend it there.") from error
-    if not isinstance(schema, dict):
-        raise VlplatError(
-            f'{path} is not a JSON schema. One begins like {{"type": "object", "properties": ….'
-        )
-    return schema
-
-
 def run(model: str, rows: Sequence[Row], out: Path, options: Json, concurrency: int | None) -> bool:
     """Returns whether every row has its answer."""
     path = local_path(out).resolve()
+    check_ending(path)
     with sole_writer(path):
         answers = Answers(path, rows, model, options)
         tally = Tally(len(rows), len(rows) - len(answers.pending()))
         try:
             if answers.pending():
+                file_options.require_suited(
+                    options, (kind_of(file) for row in rows for file in row.sources())
+                )
                 asyncio.run(_ask_all(model, answers, options, concurrency, tally))
-        except (VlplatError, KeyboardInterrupt):
+        except (VlplatError, KeyboardInterrupt) as stop:
+            if isinstance(stop, VlplatError):
+                stop.message = in_flags(stop, options)
             if tally.answered:
                 say(f"Stopped at {tally.answered:,} of {len(rows):,}. The same command goes on from there.")
             raise
@@ -81,29 +74,49 @@ async def _ask_all(
 async def _ask(client: AsyncClient, model: str, row: Row, options: Json) -> Json:
     if row.problem:
         return _outcome(None, VlplatError(row.problem, code="invalid_row"))
+    own = {"pages": row.pages} if row.pages else {}
+    asked = file_options.with_shared(own, options, map(kind_of, row.sources()))
+    reply = None
+    try:
+        reply = await _reply(client, model, row, asked)
+        return _outcome(reply, None) | _parsed(reply, options)
+    except VlplatError as error:
+        if not (reply or error.param in own or _is_about_row(error)):
+            raise
+        said = in_flags(error, options)
+        error.message = said.replace("--pages", "pages") if own else said  # there it is a column
+        return _outcome(reply, error)
+
+
+async def _reply(client: AsyncClient, model: str, row: Row, options: Json) -> Reply:
     while True:
         try:
-            reply = await client.chat(model, row.question, images=row.sources(), **options)
-            break
-        except VlplatError as error:
-            if _is_about_row(error):
-                return _outcome(None, error)
-            if not (isinstance(error, BusyError) and error.code == "queue_full"):  # that one passes
+            return await client.chat(model, row.question, images=row.sources(), **options)
+        except BusyError as error:
+            if error.code != "queue_full":  # that one passes
                 raise
-    try:
-        parsed = {"parsed": reply.parsed} if "schema" in options else {}
-    except ParseError as error:
-        return _outcome(reply, error)
+
+
+def _parsed(reply: Reply, options: Json) -> Json:
+    """Raises where the reply is no answer."""
+    if reply.raw["choices"][0]["message"].get("tool_calls"):
+        if reply.finish_reason == "length":
+            raise VlplatError("The tool call was cut off. Raise --max-tokens.", code="answer_cut_off")
+        return {}
+    parsed = {"parsed": reply.parsed} if "schema" in options else {}
     if not reply.text.strip():
-        cause = "ran out of tokens" if reply.finish_reason == "length" else "ended its turn"
-        message = f"The model {cause} before it wrote an answer. Try other words, or more --max-tokens."
-        return _outcome(reply, VlplatError(message, code="empty_answer"))
-    return _outcome(reply, None) | parsed
+        cause, fix = "ended its turn", "Ask in other words: in its row, or in a job with another --out."
+        if reply.finish_reason == "length":
+            cause, fix = "ran out of tokens", "Raise --max-tokens."
+        raise VlplatError(f"The model {cause} before it wrote an answer. {fix}", code="empty_answer")
+    return parsed
 
 
 def _is_about_row(error: VlplatError) -> bool:
     """Any other error would fail every row alike, so it stops the job."""
-    about_input = (error.param or "messages").startswith(("messages", "images"))
+    about_input = (error.param or "messages").startswith(
+        ("messages", "images")
+    ) or error.param == "boxes.image"
     return error.status in (413, 422, 500) or (error.status == 400 and about_input)
 
 
@@ -113,4 +126,12 @@ def _outcome(reply: Reply | None, error: VlplatError | None) -> Json:
         "finish_reason": reply.finish_reason if reply else None,
         "usage": asdict(reply.usage) if reply else None,
         "error": {"code": error.code, "message": error.message} if error else None,
+        **(_besides_text(reply.raw["choices"]) if reply else {}),
     }
+
+
+def _besides_text(choices: list[Json]) -> Json:
+    first = choices[0] | choices[0]["message"]
+    names = ("reasoning_content", "tool_calls", "boxes", "points", "logprobs")
+    found = {name: first[name] for name in names if first.get(name) is not None}
+    return found | ({"choices": choices} if len(choices) > 1 else {})

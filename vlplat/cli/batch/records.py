@@ -119,12 +119,14 @@ def _table_records(path: Path, text: str) -> Iterator[Record]:
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
     """The first of the lines that name the most columns that we know, and its delimiter."""
-    best, found = 0, None
+    best, found = (0, False), None
     for index, line in enumerate(lines[:_TITLE_LINES]):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            known = {fields.field_of(cell) for cell in cells} - {None}
-            if known - {"id"} and (score := 2 * len(known) + (len(_trimmed(cells)) > 1)) > best:
+            known = {fields.field_of(cell) for cell in cells} - {None, "pages"}
+            has_second = any(map(fields.is_second_name, cells))
+            score = (2 * len(known) + (len(_trimmed(cells)) > 1), has_second)
+            if (known - {"id"} or has_second) and score > best:
                 best, found = score, (index, delimiter if len(cells) > 1 else _NO_DELIMITER)
     if found is None:
         first = next((line.strip() for line in lines if line.strip()), "")

@@ -1,17 +1,16 @@
 """The questions of a job, from a folder or a file."""
 
-import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vlplat.cli.batch import fields
+from vlplat.cli.batch import columns, fields
+from vlplat.cli.batch.folders import list_files
 from vlplat.cli.batch.records import Record, read_records
-from vlplat.cli.terminal import say
-from vlplat.client.question import is_url, local_path
+from vlplat.cli.terminal import say, some_of
+from vlplat.client.files import find_file, is_url, kind_by_ending, one_line
 from vlplat.protocol.errors import VlplatError
-
-_SUFFIXES = ".jpg .jpeg .jfif .png .webp .gif .bmp .tif .tiff .avif .heic .heif .pdf".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,7 @@ class Row:
     images: tuple[str, ...] = ()  # as they were written
     folder: Path = Path()
     problem: str | None = None  # why it cannot be asked
+    pages: str | None = None
 
     def sources(self) -> list[str | Path]:
         return [image if is_url(image) else self.folder / image for image in self.images]
@@ -31,76 +31,100 @@ class _BadRowError(Exception):
 
 
 def read_rows(source: Path, prompt: str | None, image_dir: Path | None, encoding: str | None) -> list[Row]:
-    if (source := local_path(source)).is_dir():
-        if image_dir:
-            raise VlplatError(f"{source} is the folder of images already. Leave out --image-dir.")
+    if (source := find_file(source)).is_dir():
+        for flag, value in (("--image-dir", image_dir), ("--encoding", encoding)):
+            if value:
+                raise VlplatError(
+                    f"{source} is a folder of images, not a file of questions. Leave out {flag}."
+                )
         return _folder_rows(source, prompt)
-    folder = local_path(image_dir) if image_dir else source.parent
+    folder = (find_file(image_dir) if image_dir else source.parent).absolute()
     if image_dir and not folder.is_dir():
-        raise VlplatError(f"--image-dir {folder} is not a folder. Check the path.")
+        raise VlplatError(f"--image-dir {image_dir} is not a folder. Check the path.")
     records = read_records(source, encoding)
-    rows = [_row(record, number, prompt, folder.absolute()) for number, record in enumerate(records, 1)]
-    if not rows:
+    if not records:
         raise VlplatError(f"{source} holds no question. Write one on each line, under a CSV's header.")
+    names = dict.fromkeys(name for record in records for name, _ in record.cells)
+    second = columns.second_image_columns(records, folder)
+    if not second and "image" not in map(fields.field_of, names):
+        columns.refuse_unread_media(source, records)
+    rows = [_row(record, number, prompt, folder, second) for number, record in enumerate(records, 1)]
     if all(row.problem for row in rows):
         raise VlplatError(f"No row of {source} can be asked. {rows[0].problem}")
-    others = dict.fromkeys(
-        name for record in records for name, _ in record.cells if not fields.field_of(name)
-    )
-    if unread := ", ".join([name for name in others if name][:20]):
-        say(f"Note: these columns are not read: {unread}.")
-    if not any(row.images for row in rows):
-        fix = f"A column of images is called {fields.IMAGE_NAMES}."
-        if image_dir:
-            raise VlplatError(f"--image-dir is given, but no row of {source} names an image. {fix}")
-        say(f"Note: no row names an image, so the questions go alone. {fix}")
+    if not any(row.images for row in rows) and image_dir:
+        raise VlplatError(
+            f"--image-dir is given, but no row of {source} names an image. A column of images is called "
+            f"{fields.IMAGE_NAMES}."
+        )
+    _note_what_is_left(records, rows, second)
     return rows
 
 
-def _folder_rows(folder: Path, prompt: str | None) -> list[Row]:
-    def refuse(error: OSError) -> None:
-        raise VlplatError(f"Cannot list {error.filename}: {error.strerror}. Mend that, or move it away.")
+def _note_what_is_left(records: list[Record], rows: list[Row], second: set[str]) -> None:
+    read = {"id", "question", "image", *(["pages"] if any(row.pages for row in rows) else [])}
+    unread = dict.fromkeys(
+        name
+        for record in records
+        for name, _ in record.cells
+        if name and fields.field_of(name) not in read and (name not in second or _has_image_column(record))
+    )
+    if unread:
+        say(f"Note: these columns are not read: {one_line(', '.join(list(unread)[:20]))}.")
+    if "pages" in read:
+        say("Note: the column pages chooses pages, so 12 is the twelfth alone, and 1-12 all twelve.")
+    alone = [
+        record.place for record, row in zip(records, rows, strict=True) if not row.images and not row.problem
+    ]
+    if not any(row.images for row in rows):
+        say(f"Note: no row names an image, so the questions go alone. Their column is {fields.IMAGE_NAMES}.")
+    elif alone:
+        say(f"Note: these name no image, so their questions go alone: {some_of(alone).lower()}.")
 
+
+def _folder_rows(folder: Path, prompt: str | None) -> list[Row]:
     if not prompt:
         raise VlplatError('A folder needs a question for its images, like --prompt "Describe this."')
-    names: list[str] = []
-    others: list[str] = []
-    for parent, children, files in os.walk(folder, onerror=refuse):
-        children[:] = [child for child in children if not child.startswith(".")]
-        others += [f"{child}/" for child in children if Path(parent, child).is_symlink()]  # not followed
-        for path in (Path(parent, file).relative_to(folder) for file in files if not file.startswith(".")):
-            (names if path.suffix.lower() in _SUFFIXES else others).append(path.as_posix())
-    if not names:
-        raise VlplatError(f"{folder} holds no image or PDF. Their names end in {', '.join(_SUFFIXES)}.")
-    if others:
-        say(f"Note: left out, as neither images nor PDFs: {len(others):,}, such as {min(others)}.")
     # A file can be named like a URL.
     return [
         Row(name, prompt, (f"./{name}" if is_url(name) else name,), folder.absolute())
-        for name in sorted(names)
+        for name in list_files(folder)
     ]
 
 
-def _row(record: Record, number: int, prompt: str | None, folder: Path) -> Row:
-    found: dict[fields.Field | None, list[tuple[str, Any]]] = {
-        "id": [],
-        "question": [],
-        "image": [],
-        None: [],
-    }
-    for name, value in record.cells:
-        found[fields.field_of(name)].append((name, value))
+def _has_image_column(record: Record) -> bool:
+    return any(fields.field_of(name) == "image" for name, _ in record.cells)
+
+
+def _row(record: Record, number: int, prompt: str | None, folder: Path, second: set[str]) -> Row:
+    def cells(field: fields.Field) -> list[tuple[str, Any]]:
+        return [cell for cell in record.cells if fields.field_of(cell[0]) == field]
+
+    others = [(name, value) for name, value in record.cells if name in second and value not in (None, "", [])]
     row_id = None
     try:
         if record.problem:
             raise _BadRowError(record.problem)
-        row_id = _id(found["id"], number)
-        question, images = _question(found["question"], prompt), _images(found["image"])
+        row_id = _id(cells("id"), number)
+        question, images = _question(cells("question"), prompt), _images(cells("image") or others)
+        if others and not images and cells("image"):
+            raise _BadRowError(
+                f"has its file under {others[0][0]!r}, which is not read beside {cells('image')[0][0]!r}. "
+                "Move it there."
+            )
         if prompt and not images:
             raise _BadRowError(f"names no image for --prompt. Its column is called {fields.IMAGE_NAMES}.")
+        return Row(row_id, question, images, folder, pages=_pages(cells("pages"), images))
     except _BadRowError as error:
         return Row(row_id, problem=f"{record.place} {error}")
-    return Row(row_id, question, images, folder)
+
+
+def _pages(cells: list[tuple[str, Any]], images: tuple[str, ...]) -> str | None:
+    """A row of photographs or videos has none to choose, whatever its cell holds."""
+    if not cells or all(kind_by_ending(name) not in (None, "document") for name in images):
+        return None
+    value = _only(cells, "pages")
+    text = ",".join(str(item) for item in (value if type(value) is list else [value]) if item is not None)
+    return re.sub(r"^([0-9]+)\.0$", r"\1", text.strip()) or None  # as pandas writes a column with gaps
 
 
 def _id(cells: list[tuple[str, Any]], number: int) -> str | int | None:

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from vlplat.cli.batch.rows import Row
 from vlplat.cli.terminal import say
+from vlplat.client.files import one_line
 from vlplat.client.progress import on_terminal
 from vlplat.protocol.chat import Json
 
@@ -46,14 +47,14 @@ class Tally:
         self.answered += not error
         self.failed += bool(error)
         if error and self.failed <= _ERRORS_SHOWN:
-            say(error["message"] if row.problem else f"{row.id}: {error['message']}")
+            say(one_line(error["message"] if row.problem else f"{row.id}: {error['message']}"))
         self._bar.update(self._task, advance=1, description=self._line())
         if self._bar.disable and time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             say(self._line())
 
     def summary(self, out: Path) -> str:
-        again = ' A failed row\'s line has an "error". The same command asks those rows again.'
+        again = " A failed row's line has its error. The same command asks those rows again."
         return f"{self._line()}, in {out}.{again if self.failed else ''}"
 
     def _line(self) -> str:
