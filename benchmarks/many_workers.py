@@ -93,9 +93,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         world = Simulation(Path(folder), workers)
         timed("All workers join for the first time", lambda: world.beat(True))
-        world.reconciler.want(Launch("large", "acme/large", LaunchOptions()), workers)
+        world.reconciler.want(Launch("large", "/models/large", LaunchOptions()), workers)
         for index in range(100):
-            world.reconciler.want(Launch(f"small-{index}", "acme/small", LaunchOptions()), workers // 100)
+            world.reconciler.want(Launch(f"small-{index}", "/models/small", LaunchOptions()), workers // 100)
         assert timed("Placing every replica, in one pass", world.reconcile) == 2 * workers
         world.beat(True)
         world.reconcile()

@@ -124,7 +124,7 @@ class Fleet(Machine):
                 info.status = "READY"
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 2))])
 def test_what_is_reserved_is_the_sum_of_the_live_replicas_plans(shared, tmp_path, seed):
     fleet, choose = Fleet(shared, "cuda:0=80GiB,cuda:1=48GiB,cpu=256GiB", tmp_path), random.Random(seed)
 
