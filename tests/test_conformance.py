@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import backend_table, weightless
+from tests.support import backend_table, effects, weightless
 from tests.support.server import Site
 from tests.support.tiny import NATIVE, TRANSFORMERS_ONLY
 from vlplat import conformance
@@ -27,6 +27,8 @@ def test_family_conforms(site, tiny, kind, backend):
     site.launch(tiny(kind), "conforming", backend=backend, devices="cpu")
     try:
         conformance.check("conforming", site.url)
+        if kind == "gemma3":
+            effects.check_fields(site, "conforming")
     finally:
         site.http.delete("/v1/models/conforming")
 

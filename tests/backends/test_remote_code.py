@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support import effects
 from tests.support.local import LocalModel, assert_same, request, says
 from tests.support.original import change_json
 from tests.support.photos import photo
@@ -196,6 +197,7 @@ def test_through_the_server_it_streams_survives_a_crash_and_leaves_nothing(tiny,
         assert len(deltas) > 4
         assert "".join(filter(None, deltas)) == ask(native, says("Hello.")).text
         conformance.check("qwen", site.url)
+        effects.check_fields(site, "qwen")
 
         first = child()
         assert Path(first.cmdline()[0]).is_relative_to(home / "environments")

@@ -107,7 +107,7 @@ def test_labelled_images_keep_their_place_where_the_template_would_move_them(tin
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        ("Hello", "room for 0 of these 1 images"),
+        ("{{ 'Hello' }}", "room for 0 of these 1 images"),
         ("{{ raise_exception('Roles must alternate') }}", "must alternate"),
     ],
 )

@@ -12,7 +12,9 @@ from gguf.vocab import bytes_to_unicode
 WIDTH, TOWER, CONTEXT = 64, 32, 8192
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 TAGS = ["<tool_call>", "</tool_call>"]
+BOX_MARKER, ADDED = "<|box_start|>", "<defect>"
 TOKENS = [*(character for _, character in sorted(bytes_to_unicode().items())), "th", *TAGS, *CONTROLS]
+TOKENS += [BOX_MARKER, ADDED]
 TEMPLATE = """
 {%- if tools %}<|im_start|>system
 Call these in <tool_call> tags: {{ tools | tojson }}<|im_end|>
@@ -77,7 +79,8 @@ def _decoder(random):
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("qwen2")
         writer.add_token_list(TOKENS)
-        writer.add_token_types([3 if token in CONTROLS else 4 if token in TAGS else 1 for token in TOKENS])
+        kinds = dict.fromkeys([*CONTROLS, BOX_MARKER], 3) | dict.fromkeys([*TAGS, ADDED], 4)
+        writer.add_token_types([kinds.get(token, 1) for token in TOKENS])
         writer.add_token_merges(["t h"])
         writer.add_bos_token_id(TOKENS.index("<|endoftext|>"))
         writer.add_eos_token_id(TOKENS.index("<|im_end|>"))

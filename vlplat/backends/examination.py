@@ -10,7 +10,7 @@ from vlplat.backends import hardware
 from vlplat.backends.base import Subject
 from vlplat.backends.choice import choose_backend
 from vlplat.models.checkpoint import Checkpoint
-from vlplat.models.prompter import Prompter
+from vlplat.models.prompter import Prompter, checked_prompter
 from vlplat.models.registry import load_registry
 from vlplat.models.weights.files import WeightFiles
 from vlplat.models.weights.quantization import detect_scheme
@@ -52,7 +52,9 @@ class Examination:
     def prompter(self) -> Prompter:
         family, checkpoint = self.subject.family, self.subject.checkpoint
         code = family.bundled_code(checkpoint) if self.backend.runs_bundled_code else None
-        return family.prompter(checkpoint, code.template if code else self.subject.options.chat_template)
+        return checked_prompter(
+            family, checkpoint, code.template if code else self.subject.options.chat_template
+        )
 
     def _quantised_refs(self, layers: int, hidden: int) -> list[str]:
         checkpoint = self.subject.checkpoint

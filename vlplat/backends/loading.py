@@ -11,6 +11,7 @@ from typing import Any
 from PIL import Image
 
 from vlplat.models.checkpoint import Checkpoint, refuse_adapter
+from vlplat.models.damage import naming_damage
 from vlplat.models.gguf import is_gguf
 from vlplat.placement.footprint import Footprint
 from vlplat.protocol.chat import ChatRequest, Events, Message
@@ -83,7 +84,8 @@ def examine(folder: Path, options: LaunchOptions) -> Examined:
         raise launch_error(f"Only the {LLAMACPP} backend reads GGUF files. Leave out --backend.")
     checkpoint = Checkpoint(folder)
     refuse_adapter(folder, checkpoint.names())
-    examined = _examiner(LLAMACPP if is_gguf(folder) else options.backend)(folder, options)
+    with naming_damage(checkpoint):
+        examined = _examiner(LLAMACPP if is_gguf(folder) else options.backend)(folder, options)
     examined.footprint.notices += checkpoint.adapter_notices()
     return examined
 

@@ -118,6 +118,13 @@ class Checkpoint:
             self.optional_json(name).get("chat_template") for name in holders
         )
 
+    def template_file(self) -> Path | None:
+        """The file from which transformers takes the chat template."""
+        own = [name for name in ("chat_template.json", "chat_template.jinja") if name in self.names()]
+        holders = ("processor_config.json", "tokenizer_config.json")
+        name = next(iter(own or (n for n in holders if self.optional_json(n).get("chat_template"))), None)
+        return self.folder / name if name else None
+
     def adapter_notices(self) -> list[str]:
         inner = sorted(path.parent.name for path in self.folder.glob(f"*/{ADAPTER_CONFIG}"))
         return [f"The adapters in its subfolders ({name_some(inner)}) are not applied."] if inner else []

@@ -40,13 +40,18 @@ class ProcessorPrompter(Prompter):
         placeholder = pretrained.added_tokens_decoder.get(self.placeholder_id, "")
 
         own = template or self.processor.chat_template or pretrained.chat_template
-        source = (own["default"] if isinstance(own, dict) else own) or self._missing_template(checkpoint)
+        file = None if template else checkpoint.template_file()
+        source = (own["default"] if isinstance(own, dict) else own) or (
+            "" if file else self._missing_template(checkpoint)
+        )
         stated = checkpoint.stop_ids(getattr(self.config.get_text_config(), "eos_token_id", None))
         written = " ".join([source, *self._markers(pretrained, stated)])
         tokenizer = FastTokenizer(
             pretrained, {self.image_token, str(placeholder)}, family.visible_tokens, written
         )
-        super().__init__(family, checkpoint, tokenizer, source, {*stated, pretrained.eos_token_id} - {None})
+        super().__init__(
+            family, checkpoint, tokenizer, source, {*stated, pretrained.eos_token_id} - {None}, file
+        )
         if not own:
             self.notices.append(
                 "The checkpoint has no chat template, so it is given the messages' bare text."

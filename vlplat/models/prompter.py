@@ -6,11 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from PIL.Image import Image
 
+from vlplat.models.damage import check_merges, naming_damage
 from vlplat.models.text.answer_form import END_THINK, THINK, AnswerForm
 from vlplat.models.text.chat_template import ChatTemplate, Turn, flatten, unread
 from vlplat.models.text.tokenizer import Tokenizer
@@ -79,10 +81,11 @@ class Prompter(ABC):
         tokenizer: Tokenizer,
         template: str,
         stop_ids: Iterable[int],
+        template_file: Path | None = None,
     ) -> None:
         self.family, self.checkpoint, self.tokenizer = family, checkpoint, tokenizer
         self.notices: list[str] = []
-        self.template = ChatTemplate(template, tokenizer.named, self.image_text)
+        self.template = ChatTemplate(template, tokenizer.named, self.image_text, template_file)
         closing = tokenizer.encode(self.template.after_answer().lstrip())[:1]
         self.vocabulary = Vocabulary(tokenizer, {*stop_ids, *tokenizer.control_ids.intersection(closing)})
 
@@ -162,3 +165,9 @@ class Prompter(ABC):
                 f"a user message; a template of your own must write {self.image_token} for each.",
                 param="messages",
             )
+
+
+def checked_prompter(family: Family, checkpoint: Checkpoint, template: str | None) -> Prompter:
+    with naming_damage(checkpoint):
+        check_merges(checkpoint)
+        return family.prompter(checkpoint, template)

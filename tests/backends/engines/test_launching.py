@@ -9,13 +9,18 @@ import pytest
 
 from tests.support import tiny_gguf
 from tests.support.hardware import GIB, devices
+from tests.support.local import request, says
 from tests.support.original import change_json
 from vlplat.backends.engines import vllm_guard
+from vlplat.backends.engines.question import write_question
+from vlplat.backends.engines.reply import Reply
 from vlplat.backends.loading import examine
 from vlplat.cluster.ledger import Ledger
 from vlplat.cluster.planning import Planner
 from vlplat.models import gguf
+from vlplat.models.text.tool_syntax import XML_CALLS
 from vlplat.placement.planner import make_plan
+from vlplat.protocol.chat import Tool, Tools
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import LaunchOptions
 
@@ -200,3 +205,49 @@ def test_every_route_of_vllm_needs_the_key(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "key")
     tries = [{}, {"Authorization": "Bearer other"}, {"Authorization": "Bearer key"}]
     assert [asyncio.run(status(**headers)) for headers in tries] == [401, 401, 204]
+
+
+def question(engine, **fields):
+    return write_question(request(says("Go."), top_logprobs=None, **fields), engine, engine.wording())
+
+
+def offering(parameters, strict, required=False):
+    tool = Tool("find", None, {"type": "object", "properties": parameters}, strict, "tools[0]")
+    return Tools((tool,), (tool,), required)
+
+
+def test_vllm_shows_special_tokens_where_they_mark_boxes_and_the_others_are_taken_out(tiny):
+    boxing, plain = (examine(tiny(kind), LaunchOptions(backend="vllm")) for kind in ("qwen3_vl", "llava"))
+    assert [question(own).answer_fields["skip_special_tokens"] for own in (boxing, plain)] == [False, True]
+    pieces = ["<|object_ref_start|>cat", "<|object_ref_end|><|vision_end|>", "<|im_end|>"]
+    reply = Reply(False, None, (), boxing.wording().hidden)
+    events = [event for own in pieces for event in reply.take({"choices": [{"delta": {"content": own}}]})]
+    assert "".join(event.text for event in events) == "<|object_ref_start|>cat<|object_ref_end|>"
+
+
+def test_vllm_refuses_a_strict_tool_unless_the_call_is_required(tiny):
+    engine = examine(tiny("qwen3_vl"), LaunchOptions(backend="vllm"))
+    with pytest.raises(VlplatError, match='Set tool_choice to "required", or leave out strict'):
+        question(engine, tools=offering({}, True))
+    for tools in (offering({}, True, required=True), offering({}, False)):
+        assert question(engine, tools=tools).prompt_fields["tools"]
+
+
+@pytest.mark.parametrize("backend", ["vllm", "llamacpp"])
+def test_engines_prompt_shows_the_keyword_that_is_passed_over(model, tiny, backend):
+    engine = examine(model if backend == "llamacpp" else tiny("qwen3_vl"), LaunchOptions(backend=backend))
+    tools = offering({"word": {"type": "string", "pattern": r"\bcat"}}, False, required=True)
+    [shown] = question(engine, tools=tools).prompt_fields["tools"]
+    word = shown["function"]["parameters"]["properties"]["word"]
+    assert word == {"type": "string", "description": json.dumps({"pattern": r"\bcat"})}
+
+
+def test_llamacpp_refuses_a_strict_string_where_the_model_writes_it_bare(model):
+    engine, side = examine(model, LaunchOptions()), {"side": {"enum": ["left"]}}
+    with pytest.raises(VlplatError, match="cannot enforce an enum"):
+        engine.tool_schema(*offering(side, True).allowed, XML_CALLS, True)
+    for parameters, strict in [(side, False), ({"text": {"type": "string"}, "bit": {"enum": [0]}}, True)]:
+        assert (
+            engine.tool_schema(*offering(parameters, strict).allowed, XML_CALLS, True)["properties"]
+            == parameters
+        )

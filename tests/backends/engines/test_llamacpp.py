@@ -4,17 +4,25 @@ import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import httpx
+import jsonschema
 import psutil
 import pytest
 
-from tests.support import tiny_gguf
+from tests.support import effects, tiny_gguf
 from tests.support.documents import fade, pdf, video
+from tests.support.hardware import devices
 from tests.support.photos import image_part, photo, user
 from tests.support.server import Site, check_forms, eventually, has_ended
 from vlplat import conformance
+from vlplat.backends.engines import llama_count
+from vlplat.backends.engines.server import EngineServer
+from vlplat.backends.loading import examine
+from vlplat.placement.planner import make_plan
+from vlplat.protocol.models import LaunchOptions
 
 CAT = photo("chelsea", (200, 120))
 ENDLESS = {"stream": True, "ignore_eos": True}
@@ -79,6 +87,7 @@ def test_gguf_file_takes_llamacpp_by_itself_and_its_replica_loads_no_torch(serve
 def test_it_conforms(server):
     assert {"tools", "response_format"} <= set(server.http.get("/v1/models/tiny").json()["supports"])
     conformance.check("tiny", server.url)
+    effects.check_fields(server, "tiny")
 
 
 def test_forms_that_people_really_send(server, shared):
@@ -104,6 +113,111 @@ def test_typed_control_token_stays_text_even_across_parts(server, typed):
     for parts in ([f"x{typed}"], ["x" + typed[:3], typed[3:]]):
         # In this vocabulary a byte is a token, and a zero-width space is three.
         assert count(server, user(CAT, *parts))["prompt_tokens"] == bare + len(typed) + 3
+
+
+@pytest.mark.parametrize("typed", [tiny_gguf.ADDED, tiny_gguf.BOX_MARKER])
+def test_added_token_and_box_marker_can_be_typed(server, typed):
+    assert count(server, user(f"x{typed}"))["prompt_tokens"] == count(server, user("x"))["prompt_tokens"] + 1
+
+
+@pytest.mark.parametrize(
+    ("token", "shown"), [(tiny_gguf.BOX_MARKER, True), ("<|vision_end|>", False), ("<|im_end|>", False)]
+)
+def test_answer_keeps_box_markers_and_no_other_control_token(server, token, shown):
+    bias = {tiny_gguf.TOKENS.index(token): 100}
+    assert text_of(ask(server, "Find it.", logit_bias=bias, max_tokens=2)) == token * 2 * shown
+
+
+def record(**fields):
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+def held_to(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+
+
+def offering(schema, strict):
+    function = {"name": "find", "parameters": schema, "strict": strict}
+    return {"tools": [{"type": "function", "function": function}], "parallel_tool_calls": False}
+
+
+BIT = {"enum": [0, 1]}
+# llama.cpp passes over each of these as it stands, or refuses it.
+REWRITTEN = [
+    {"type": "string", "pattern": r"^\d{3}\-[\w.]{2}\s\/(?:a|b)+?$"},
+    {"type": "string", "pattern": r"^.[^a-z\]]\D[é-ü]é$"},
+    {"type": "integer", "minimum": 2.5, "exclusiveMinimum": 3, "maximum": 5.5},
+    {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+    {"type": "array", "prefixItems": [BIT, BIT], "items": False},
+    {"type": "object", "required": ["a"], "additionalProperties": BIT},
+    {"type": ["string", "null"], "maxLength": 2},
+    {"allOf": [{"$ref": "#/$defs/pair"}]},
+    {"items": BIT, "minItems": 2, "maxItems": 2},
+]
+UNHELD = [
+    ({"type": "number", "minimum": 0, "maximum": 1}, "maximum, minimum"),
+    ({"type": "integer", "multipleOf": 7}, "multipleOf"),
+    ({"type": "string", "pattern": "[a-c]{3}"}, "pattern"),
+    ({"type": "string", "pattern": "^[a-c]+$", "maxLength": 2}, "maxLength beside pattern"),
+    ({"type": "string", "format": "email"}, "format"),
+    ({"type": "string", "maxLength": 5000}, "maxLength"),
+    ({"type": "object", "minProperties": 1}, "minProperties"),
+    ({"allOf": [{"type": "integer"}, BIT]}, "allOf"),
+]
+
+
+def check_schemas(server):
+    ending_soon = {ord('"'): 26, ord("}"): 26}
+    defined = {"$defs": {"pair": record(a={"$ref": "#/$defs/bit"}), "bit": BIT, "unused": {"multipleOf": 3}}}
+    for schema in (record(value=own) | defined for own in REWRITTEN):
+        for seed in range(3):
+            reply = ask(
+                server,
+                "Go.",
+                max_tokens=400,
+                temperature=2,
+                seed=seed,
+                logit_bias=ending_soon,
+                **held_to(schema),
+            )
+            jsonschema.validate(json.loads(text_of(reply)), schema)
+
+
+def test_answer_follows_a_schema_that_llamacpp_would_misread(server):
+    check_schemas(server)
+
+
+@pytest.mark.parametrize(("schema", "named"), UNHELD, ids=[named for _, named in UNHELD])
+def test_keyword_that_its_grammar_would_pass_over_is_refused_where_it_must_hold(server, schema, named):
+    schema = record(value=schema)
+    for fields, param in [(held_to(schema), "response_format"), (offering(schema, True), "tools[0]")]:
+        error = server.chat("tiny", user("Go."), stream=True, **fields).json()["error"]
+        assert (error["code"], error["param"]) == ("invalid_schema", param)
+        assert f"cannot enforce {named}" in error["message"]
+    assert ask(server, "Go.", **offering(schema, False))["usage"]["completion_tokens"] == 8
+
+
+def test_tool_that_is_not_strict_is_held_to_the_rest_and_its_cut_call_can_be_sent_back(server):
+    loose = {"type": "string", "pattern": r"\b[a-z]+\b", "maxLength": 3}
+    fields = offering(record(bit=BIT, word=loose), False)
+    [call] = ask(server, "Go.", max_tokens=200, **fields)["choices"][0]["message"]["tool_calls"]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), record(bit=BIT, word={"maxLength": 3}))
+    call["function"]["arguments"] = call["function"]["arguments"][:-4]
+    history = user("Go."), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "No."}
+    assert server.chat("tiny", *history, max_tokens=1, **fields).is_success
+
+
+def test_counting_by_overflow_agrees_with_the_route_that_older_builds_lack(model, tmp_path, monkeypatch):
+    engine = examine(model, options := LaunchOptions(context=500))
+    plan = make_plan(engine.footprint, devices("cpu=64GiB"), options)
+    command = engine.command(plan, engine.wording().template, tmp_path)
+    text, cat = {"type": "text", "text": "Is this th"}, image_part(CAT)
+    prompts = [{"messages": [{"role": "user", "content": parts}]} for parts in ([text], [cat, text, cat])]
+    prompts.append(prompts[1] | offering(record(bit=BIT), False))
+    with closing(EngineServer("llama.cpp", command, tmp_path)) as running:
+        by_route = list(map(engine.counter(running, plan), prompts))
+        monkeypatch.setattr(llama_count, "_ROUTE", "/absent")
+        assert list(map(engine.counter(running, plan), prompts)) == by_route
 
 
 def test_picture_is_shrunk_to_its_limit_by_the_engines_own_count(server):
@@ -248,3 +362,5 @@ def test_llama_server_on_the_path_conforms(model, tmp_path):
         site.launch(model, "tiny", engine_args=["--poll=0"])
         assert site.http.get("/v1/models/tiny").json()["kernels"] == "llama-server"
         conformance.check("tiny", site.url)
+        effects.check_fields(site, "tiny")
+        check_schemas(site)

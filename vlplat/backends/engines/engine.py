@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from vlplat.backends.engines.server import Command
+from vlplat.backends.engines.server import Command, EngineServer
 from vlplat.backends.loading import Examined, LoadedModel
+from vlplat.backends.schemas import checked_schema
 from vlplat.models.text.chat_template import ChatTemplate
 from vlplat.models.text.control_tokens import ControlTokenGuard
+from vlplat.models.text.tool_syntax import ToolSyntax
 from vlplat.protocol import features
-from vlplat.protocol.chat import Events, Json, Sampling
+from vlplat.protocol.chat import ChatRequest, Events, Json, Sampling, Tool
 from vlplat.protocol.models import LaunchOptions
 from vlplat.protocol.placement import Plan
 
@@ -27,12 +29,12 @@ class Wording:
     template: ChatTemplate
     guard: ControlTokenGuard
     generation_config: Mapping[str, Any]
+    # An engine shows all special tokens or none. Where box markers need them shown, we take these out.
+    hidden: frozenset[str]
 
 
 class Engine(Examined):
     supports: ClassVar[frozenset[str]]
-    count_route: ClassVar[str]  # it takes a chat request
-    count_field: ClassVar[str]
     parts_reasoning: ClassVar[bool]  # from the content
     ends_at_context: ClassVar[bool]  # exactly, where a request has no max_tokens
 
@@ -50,8 +52,19 @@ class Engine(Examined):
     def requests_at_once(self, plan: Plan) -> int: ...
 
     @abstractmethod
-    def own_fields(self, sampling: Sampling, has_logprobs: bool) -> Json:
+    def own_fields(self, request: ChatRequest, sampling: Sampling) -> Json:
         """What a request needs beyond the fields that both engines read."""
+
+    @abstractmethod
+    def counter(self, server: EngineServer, plan: Plan) -> Callable[[Json], int]:
+        """What gives the tokens of a chat request's prompt."""
+
+    @abstractmethod
+    def tool_schema(self, tool: Tool, syntax: ToolSyntax | None, is_required: bool) -> Json:
+        """Its parameters, as the engine is given them. A strict tool that would not be held is refused."""
+
+    def answer_schema(self, schema: Json) -> Json:
+        return checked_schema(schema, True, "response_format")
 
     def precision(self, plan: Plan) -> str:
         return plan.dtype

@@ -46,6 +46,7 @@ _OURS: Options = {
     "--no-op-offload": ("no_op_offload", True),
     "--chat-template-file": ("chat_template", lambda path: Path(path).read_text(encoding="utf-8")),
     "--no-prefill-assistant": ("prefill_assistant", False),
+    "--special": ("special", True),
     "--no-webui": ("ui", False),
     "--no-slots": ("endpoint_slots", False),
     "--log-verbosity": ("verbosity", int),

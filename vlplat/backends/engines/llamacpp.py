@@ -1,23 +1,28 @@
 """llama.cpp, for GGUF files. Its replica imports no torch."""
 
 import os
-import re
 from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 from vlplat import system
-from vlplat.backends.engines import llama_wheel
+from vlplat.backends.engines import llama_count, llama_wheel
 from vlplat.backends.engines.arguments import PLAN, PRIVACY, PROMPT, read_arguments
 from vlplat.backends.engines.engine import SHARED_FEATURES, Engine, Wording
 from vlplat.backends.engines.llama_program import find_program
-from vlplat.backends.engines.server import Command, visible_cards
+from vlplat.backends.engines.llama_schema import constrains_bare_string, llama_schema
+from vlplat.backends.engines.server import Command, EngineServer, visible_cards
+from vlplat.backends.schemas import checked_schema
 from vlplat.models import gguf
+from vlplat.models.registry import load_registry
 from vlplat.models.text.chat_template import ChatTemplate
-from vlplat.models.text.control_tokens import ControlTokenGuard
+from vlplat.models.text.control_tokens import ControlTokenGuard, chat_tags
+from vlplat.models.text.tool_syntax import XML_CALLS, ToolSyntax
 from vlplat.placement.footprint import EngineLoad, Footprint, ImageLoad, LayerSize
 from vlplat.placement.limits import MAX_RUNNING
-from vlplat.protocol.chat import Json, Sampling
-from vlplat.protocol.errors import launch_error
+from vlplat.protocol.chat import ChatRequest, Json, Sampling, Tool
+from vlplat.protocol.errors import VlplatError, launch_error
 from vlplat.protocol.models import LLAMACPP, LaunchOptions
 from vlplat.protocol.placement import HEAD, HOST, Plan
 
@@ -26,6 +31,17 @@ _PROMPT_CACHE_MIB = 1024
 _BLOCK_TOKENS = 256  # it rounds a slot's context up to this
 _CONTROL, _USER_DEFINED = 3, 4  # kinds of token
 _MARKERS = ("<__media__>", "<__image__>")  # where it puts an image
+# It ends an answer at these, besides those that the file names.
+_ENDINGS = {
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "</s>",
+    "<|eot_id|>",
+    "<|end_of_text|>",
+    "<end_of_turn>",
+}
+_ENDINGS |= {"<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"}
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 _SAMPLING |= {name: name for name in ("top_p", "top_k", "min_p")}
 _RESERVED = {
@@ -39,13 +55,19 @@ _RESERVED = {
         *("gpu-layers*", "n-gpu-layers*", "split-mode", "tensor-split", "main-gpu", "override-*", "*cpu-moe"),
         *("n-cpu-*", "op-offload", "sleep-idle-seconds", "embedding*", "rerank*"),
     ),
-    PROMPT: ("chat-template*", "jinja", "prefill-assistant", "reasoning-format", "skip-chat-parsing"),
+    PROMPT: (
+        "chat-template*",
+        "jinja",
+        "prefill-assistant",
+        "reasoning-format",
+        "skip-chat-parsing",
+        "special",
+    ),
 }
 
 
 class LlamaCpp(Engine):
     supports = SHARED_FEATURES
-    count_route, count_field = "/v1/chat/completions/input_tokens", "input_tokens"
     parts_reasoning, ends_at_context = True, False
 
     def __init__(self, folder: Path, options: LaunchOptions) -> None:
@@ -79,16 +101,16 @@ class LlamaCpp(Engine):
         tokens = fields["tokenizer.ggml.tokens"]
         ids = {name: fields.get(f"tokenizer.ggml.{name}_id") for name in ("bos_token", "eos_token")}
         named = {name: "" if id_ is None else tokens[id_] for name, id_ in ids.items()}
-        controls = [
-            token
-            for token, kind in zip(tokens, fields.get("tokenizer.ggml.token_type", ()), strict=False)
-            if token and (kind == _CONTROL or (kind == _USER_DEFINED and re.fullmatch(r"<[^<>\s]+>", token)))
-        ]
+        controls = self._tokens_of(_CONTROL) - self._box_markers
+        tags = chat_tags(self._tokens_of(_USER_DEFINED), source)
         stated = {ours: fields.get(f"general.sampling.{theirs}") for ours, theirs in _SAMPLING.items()}
         return Wording(
-            ChatTemplate(source, named, lambda _: _MARKERS[0]),
-            ControlTokenGuard({*controls, *_MARKERS, *filter(None, named.values())}),
+            ChatTemplate(
+                source, named, lambda _: _MARKERS[0], None if self.options.chat_template else self._model.path
+            ),
+            ControlTokenGuard({*controls, *tags, *_MARKERS, *filter(None, named.values())}),
             stated | {"do_sample": stated["temperature"] is not None},
+            frozenset(controls if self._box_markers else ()),
         )
 
     def command(self, plan: Plan, template: ChatTemplate, folder: Path) -> Command:
@@ -110,6 +132,7 @@ class LlamaCpp(Engine):
         words = [*self._program.command, *(str(word) for pair in options.items() for word in pair)]
         words += ["--no-prefill-assistant", "--no-webui", "--no-slots"]
         words += ["--no-mmproj-offload", "--no-op-offload"] * (device == HOST)
+        words += ["--special"] * bool(self._box_markers)
         # The wheel runs in our own Python, and is found as we are.
         path = {name: os.environ[name] for name in ("PYTHONPATH", "PYTHONHOME") if name in os.environ}
         own = system.python_variables() if self._program.is_wheel else {}
@@ -118,19 +141,54 @@ class LlamaCpp(Engine):
     def requests_at_once(self, plan: Plan) -> int:
         return min(MAX_RUNNING, plan.kv_cache_tokens // _slot_tokens(plan))
 
-    def own_fields(self, sampling: Sampling, has_logprobs: bool) -> Json:
+    def own_fields(self, request: ChatRequest, sampling: Sampling) -> Json:
         penalises = sampling.repetition_penalty not in (None, 1)
         penalises |= bool(sampling.presence_penalty or sampling.frequency_penalty)
+        is_parsed = request.schema is not None or request.tools.allowed
         return {
+            "stop": [*request.stop, *(self._shown_endings if is_parsed else ())],
             "repeat_penalty": sampling.repetition_penalty or 1.0,
             "repeat_last_n": self.footprint.context if penalises else 0,
             "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],  # in our order
             "return_progress": True,  # which shows that a long prompt is being read
-            "cache_prompt": not has_logprobs,  # a hit rounds differently, which shifts them
+            "cache_prompt": request.top_logprobs is None,  # a hit rounds differently, which shifts them
         }
+
+    def counter(self, server: EngineServer, plan: Plan) -> Callable[[Json], int]:
+        return llama_count.counter(server, _slot_tokens(plan), min(self._tokens_of(_CONTROL), default="\n"))
+
+    def answer_schema(self, schema: Json) -> Json:
+        return _held(schema, True, "response_format")
+
+    def tool_schema(self, tool: Tool, syntax: ToolSyntax | None, is_required: bool) -> Json:
+        schema = _held({"type": "object"} | tool.parameters, tool.strict, tool.param)
+        if tool.strict and syntax is XML_CALLS and constrains_bare_string(schema):
+            raise _unheld("an enum, pattern, format or length of a string in this model's calls", tool.param)
+        return schema
 
     def precision(self, plan: Plan) -> str:
         return "gguf"
+
+    @cached_property
+    def _box_markers(self) -> set[str]:
+        """A GGUF file does not say which family its model is of, so those of every family count."""
+        visible = {token for family in load_registry().families for token in family.visible_tokens}
+        return visible & self._tokens_of(_CONTROL)
+
+    @cached_property
+    def _shown_endings(self) -> list[str]:
+        """With --special, its parser of JSON and calls fails at one of these, unless it is a stop string."""
+        fields = self._model.fields
+        ids = (fields.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom"))
+        named = {fields["tokenizer.ggml.tokens"][id_] for id_ in ids if id_ is not None}
+        return sorted(named | (_ENDINGS & self._tokens_of(_CONTROL))) if self._box_markers else []
+
+    def _tokens_of(self, kind: int) -> set[str]:
+        fields = self._model.fields
+        kinds = zip(
+            fields["tokenizer.ggml.tokens"], fields.get("tokenizer.ggml.token_type", ()), strict=False
+        )
+        return {token for token, own in kinds if token and own == kind}
 
     def _measure(self, notices: list[str]) -> Footprint:
         model, tower = self._model, self._projector
@@ -190,6 +248,20 @@ class LlamaCpp(Engine):
                 patch_pixels=3 * patch**2,
             ),
         )
+
+
+def _held(schema: Json, strict: bool, param: str) -> Json:
+    def refuse(what: str) -> None:
+        if strict:
+            raise _unheld(what, param)
+
+    return llama_schema(checked_schema(schema, strict, param), refuse)
+
+
+def _unheld(what: str, param: str) -> VlplatError:
+    other = "launch the checkpoint on another backend" if param == "response_format" else "leave out strict"
+    message = f"The {LLAMACPP} backend cannot enforce {what}, which {param} has. Remove that, or {other}."
+    return VlplatError(message, 400, "invalid_schema", param)
 
 
 def _slot_tokens(plan: Plan) -> int:

@@ -51,6 +51,7 @@ class EngineModel(LoadedModel):
         folder = Path(tempfile.mkdtemp(prefix="engine-"))  # the worker removes the replica's scratch folder
         command = engine.command(plan, self._wording.template, folder)
         self._server = EngineServer(engine.footprint.engine.name, command, folder)
+        self._count = engine.counter(self._server, plan)
 
         decoders = DecoderPool(IMAGE_WORKERS, on_wait=pulse.beat)
         budget = engine.options.max_image_tokens
@@ -131,7 +132,7 @@ class EngineModel(LoadedModel):
                 return
             room = self._intake.context - job.prompt_tokens
             max_tokens = min(max_tokens or room, room)
-        reply = Reply(job.question.reasons, request.top_logprobs, job.seen)
+        reply = Reply(job.question.reasons, request.top_logprobs, job.seen, self._wording.hidden)
         async with self._places:
             body = await self._prompt(job.question, job.shots) | job.question.answer_fields
             body |= {"max_tokens": max_tokens} if max_tokens else {}
@@ -143,9 +144,6 @@ class EngineModel(LoadedModel):
 
     async def _prompt(self, question: Question, shots: Sequence[Shot]) -> Json:
         return question.prompt([await self._pictures.url(shot) for shot in shots])
-
-    def _count(self, prompt: Json) -> int:
-        return int(self._server.post(self._engine.count_route, prompt)[self._engine.count_field])
 
     def _count_picture(self, url: str) -> int:
         return (

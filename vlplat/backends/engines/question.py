@@ -7,7 +7,6 @@ from itertools import count, groupby
 
 from vlplat.backends.engines.engine import Engine, Wording
 from vlplat.backends.intake import with_defaults
-from vlplat.backends.schemas import checked_schema
 from vlplat.models.text.answer_form import THINK
 from vlplat.models.text.chat_template import Turn, unread
 from vlplat.models.text.control_tokens import ZERO_WIDTH_SPACE
@@ -44,11 +43,12 @@ def write_question(request: ChatRequest, engine: Engine, wording: Wording) -> Qu
 
     turns = arrange(request.messages, template.abilities, disarm)
     # An engine holds an answer to all the tools that it is shown.
+    syntax, is_required = template.abilities.tool_syntax, request.tools.required
     tools = [
-        replace(tool, parameters=checked_schema(tool.parameters, tool.strict, tool.param))
-        for tool in request.tools.allowed or request.tools.shown
+        replace(tool, parameters=engine.tool_schema(tool, syntax, is_required))
+        for tool in request.tools.allowed
     ]
-    described = describe_tools(tools, disarm_quoted)
+    described = describe_tools(tools or request.tools.shown, disarm_quoted)
     variables, thinks = template.variables(request.template_variables)
     variables = disarmed(variables, disarm)
     text = template.render(turns, described, variables)
@@ -59,23 +59,23 @@ def write_question(request: ChatRequest, engine: Engine, wording: Wording) -> Qu
         raise VlplatError("The messages hold no text and no image. Send some.", param="messages")
     shown = {"tools": described, "chat_template_kwargs": variables}
     sampling = with_defaults(request.sampling, wording.generation_config)
-    own_fields = engine.own_fields(sampling, request.top_logprobs is not None)
+    own_fields = engine.own_fields(request, sampling)
     return Question(
         turns,
         {name: value for name, value in shown.items() if value},
-        _answer_fields(request) | _sampling_fields(sampling) | own_fields,
+        _answer_fields(request, engine) | _sampling_fields(sampling) | own_fields,
         len(text.encode(errors="replace")),
         reasons and not (engine.parts_reasoning or request.schema is not None or request.tools.required),
     )
 
 
-def _answer_fields(request: ChatRequest) -> Json:
+def _answer_fields(request: ChatRequest, engine: Engine) -> Json:
     fields: Json = {"stream": True, "stream_options": {"include_usage": True}}
     fields |= {"stop": list(request.stop), "ignore_eos": request.ignore_eos}
     if request.top_logprobs is not None:
         fields |= {"logprobs": True, "top_logprobs": max(1, request.top_logprobs)}
     if request.schema is not None:
-        schema = {"name": "answer", "schema": checked_schema(request.schema, True, "response_format")}
+        schema = {"name": "answer", "schema": engine.answer_schema(request.schema)}
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}
     if (tools := request.tools).shown:
         for other in fields.keys() & {"logprobs", "response_format"}:

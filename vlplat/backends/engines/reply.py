@@ -1,6 +1,8 @@
 """An engine's chunks, as our events."""
 
+import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from vlplat.backends.splitter import Splitter
 from vlplat.models.text.answer_form import AnswerForm
@@ -13,7 +15,14 @@ _UNKNOWN = -1  # chunks carry no token ids
 
 
 class Reply:
-    def __init__(self, reasons: bool, top_logprobs: int | None, seen: Sequence[Seen]) -> None:
+    def __init__(
+        self,
+        reasons: bool,
+        top_logprobs: int | None,
+        seen: Sequence[Seen],
+        hidden: frozenset[str] = frozenset(),
+    ) -> None:
+        self._hidden = _any_of(hidden)
         self._splitter, self._top_logprobs = Splitter(AnswerForm(reasons)), top_logprobs
         self._seen = tuple(seen)
         self._has_begun, self._has_calls, self._reasoning_tokens = False, False, 0
@@ -27,11 +36,11 @@ class Reply:
         [choice] = chunk["choices"]
         self._reason = choice.get("finish_reason") or self._reason
         said, logprobs = choice["delta"], (choice.get("logprobs") or {}).get("content") or ()
-        text, reasoning = said.get("content") or "", said.get("reasoning_content") or ""
+        text, reasoning = self._shown(said.get("content")), self._shown(said.get("reasoning_content"))
         if text and not self._has_begun:  # the space between "Assistant:" and the answer belongs to neither
             text, self._has_begun = text.removeprefix(" "), True
         self._reasoning_tokens += bool(reasoning or (text and self._splitter.is_reasoning))
-        calls = tuple(map(_call_piece, said.get("tool_calls") or ()))
+        calls = tuple(map(self._call_piece, said.get("tool_calls") or ()))
         self._has_calls |= bool(calls)
         return self._deltas(text, False, tuple(map(self._token, logprobs)), reasoning, calls)
 
@@ -67,7 +76,15 @@ class Reply:
         others = (entry.get("top_logprobs") or [])[: self._top_logprobs]
         return Token(_UNKNOWN, data, logprob, tuple(map(self._token, others)))
 
+    def _call_piece(self, call: Json) -> CallPiece:
+        function = call.get("function") or {}
+        return CallPiece(call["index"], function.get("name") or None, self._shown(function.get("arguments")))
 
-def _call_piece(call: Json) -> CallPiece:
-    function = call.get("function") or {}
-    return CallPiece(call["index"], function.get("name") or None, function.get("arguments") or "")
+    def _shown(self, text: str | None) -> str:
+        """A token comes whole, within one chunk."""
+        return self._hidden.sub("", text or "")
+
+
+@lru_cache(1)
+def _any_of(tokens: frozenset[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

@@ -80,12 +80,14 @@ class EngineServer(Supervised):
         """A probe counts once it is late, so that an engine that freezes while idle is seen to stall."""
         return len(self._calls) or int(time.monotonic() - self._probed_at > _IDLE_LOOK_SECONDS)
 
-    def post(self, route: str, body: Json) -> Json:
-        try:
-            with self._calling():
-                response = self._http.post(route, json=body)
-        except httpx.TransportError as error:
-            raise self._failure(500, repr(error)) from error
+    def has_route(self, route: str) -> bool:
+        return self._post(route, {"messages": [{"role": "user", "content": "Hello"}]}).status_code != 404
+
+    def post(self, route: str, body: Json, refusal: str = "") -> Json:
+        """An error that has the field `refusal` is the reply that is wanted."""
+        response = self._post(route, body)
+        if refusal and response.status_code == 400 and refusal in (error := response.json()["error"]):
+            return dict(error)
         if response.status_code == 404:  # first met at launch
             raise launch_error(f"This {self.name} is too old: it has no {route}. Install a newer release.")
         if response.is_error:
@@ -114,6 +116,13 @@ class EngineServer(Supervised):
         except httpx.TransportError as error:
             problem = repr(error)
         raise await asyncio.to_thread(self._failure, status, problem)
+
+    def _post(self, route: str, body: Json) -> httpx.Response:
+        try:
+            with self._calling():
+                return self._http.post(route, json=body)
+        except httpx.TransportError as error:
+            raise self._failure(500, repr(error)) from error
 
     def _wait_until_up(self, port: int) -> None:
         # Another program may have taken the port meanwhile, and must be told neither the key nor a prompt.

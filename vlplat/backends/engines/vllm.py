@@ -5,26 +5,29 @@ import math
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from vlplat.backends.engines.arguments import PLAN, PRIVACY, PROMPT, read_arguments
 from vlplat.backends.engines.engine import SHARED_FEATURES, Engine, Wording
-from vlplat.backends.engines.server import Command, visible_cards
+from vlplat.backends.engines.server import Command, EngineServer, visible_cards
 from vlplat.backends.environment import ensure_environment, merge_pins
+from vlplat.backends.schemas import checked_schema
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.family import Family
 from vlplat.models.pretrained import load_config
+from vlplat.models.prompter import checked_prompter
 from vlplat.models.registry import load_registry
 from vlplat.models.sizes import transformers_sizes
 from vlplat.models.text.chat_template import ChatTemplate
-from vlplat.models.text.tool_syntax import JSON_CALLS, XML_CALLS
+from vlplat.models.text.tool_syntax import JSON_CALLS, XML_CALLS, ToolSyntax
 from vlplat.models.weights.files import WeightFiles
 from vlplat.models.weights.quantization import Scheme, detect_scheme
 from vlplat.placement.footprint import EngineLoad, Footprint
 from vlplat.placement.limits import MAX_RUNNING
 from vlplat.protocol import limits
-from vlplat.protocol.chat import Json, Sampling
-from vlplat.protocol.errors import launch_error
+from vlplat.protocol.chat import ChatRequest, Json, Sampling, Tool
+from vlplat.protocol.errors import VlplatError, launch_error
 from vlplat.protocol.models import VLLM, LaunchOptions
 from vlplat.protocol.placement import HEAD, Plan, devices_in
 
@@ -70,7 +73,6 @@ _RESERVED = {
 
 class Vllm(Engine):
     supports = SHARED_FEATURES | {"dtype", "tp", "engine_python"}
-    count_route, count_field = "/tokenize", "count"
     parts_reasoning, ends_at_context = False, True
     kernels = "vLLM"
 
@@ -91,8 +93,10 @@ class Vllm(Engine):
             )
 
     def wording(self) -> Wording:
-        prompter = self._family.prompter(self._checkpoint, self.options.chat_template)
-        return Wording(prompter.template, prompter.tokenizer.guard, self._checkpoint.generation_config)
+        prompter = checked_prompter(self._family, self._checkpoint, self.options.chat_template)
+        tokenizer = prompter.tokenizer
+        hidden = frozenset(tokenizer.controls if self._family.visible_tokens else ())
+        return Wording(prompter.template, tokenizer.guard, self._checkpoint.generation_config, hidden)
 
     def command(self, plan: Plan, template: ChatTemplate, folder: Path) -> Command:
         devices = devices_in(plan.device_map[HEAD])
@@ -136,8 +140,28 @@ class Vllm(Engine):
     def requests_at_once(self, plan: Plan) -> int:
         return MAX_RUNNING
 
-    def own_fields(self, sampling: Sampling, has_logprobs: bool) -> Json:
-        return {"repetition_penalty": sampling.repetition_penalty or 1.0}
+    def own_fields(self, request: ChatRequest, sampling: Sampling) -> Json:
+        return {
+            "repetition_penalty": sampling.repetition_penalty or 1.0,
+            "skip_special_tokens": not self._family.visible_tokens,
+            "spaces_between_special_tokens": False,
+        }
+
+    def counter(self, server: EngineServer, plan: Plan) -> Callable[[Json], int]:
+        return lambda prompt: int(server.post("/tokenize", prompt)["count"])
+
+    def tool_schema(self, tool: Tool, syntax: ToolSyntax | None, is_required: bool) -> Json:
+        if is_required:
+            return checked_schema(tool.parameters, tool.strict, tool.param)
+        if tool.strict:
+            raise VlplatError(
+                f"The {VLLM} backend holds only a required call to its schema, and {tool.name} is strict. "
+                'Set tool_choice to "required", or leave out strict.',
+                400,
+                "unsupported_parameter",
+                tool.param,
+            )
+        return tool.parameters
 
     def _python(self) -> Path:
         options = self.options

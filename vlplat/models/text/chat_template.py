@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
@@ -52,7 +53,20 @@ def unread(variable: str) -> VlplatError:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, variables: Mapping[str, Any], image_text: Callable[[int], str]) -> None:
+    def __init__(
+        self,
+        source: str,
+        variables: Mapping[str, Any],
+        image_text: Callable[[int], str],
+        file: Path | None = None,
+    ) -> None:
+        """`file` is the checkpoint's that holds it, for errors to name."""
+        self._where = f" in {file}" if file else ""
+        if file and "{{" not in source:
+            raise launch_error(
+                f"The chat template in {file} has no {{{{ … }}}} to write a message with. Fetch it "
+                "again, or give another with --chat-template."
+            )
         self.source, self._variables, self._image_text = source, variables, image_text
         self._takes_parts = True
         if not self._shows_plain_text():
@@ -97,8 +111,8 @@ class ChatTemplate:
             text = self._render([Turn("user", [_QUESTION])])
         except TemplateSyntaxError as error:
             raise launch_error(
-                f"The chat template is not valid Jinja: {error.message} (line {error.lineno}). Mend it, or "
-                "give another with --chat-template."
+                f"The chat template{self._where} is not valid Jinja: {error.message} (line {error.lineno}). "
+                "Mend it, or give another with --chat-template."
             ) from error
         except TemplateError:
             return False
