@@ -56,10 +56,8 @@ def test_on_random_devices_a_plan_holds_or_its_remedies_do(shared, name):
         sizes["cpu"] = int(generator.uniform(4 * GIB, 3 * scale + 8 * GIB))
         machine = devices(",".join(f"{device}={size}" for device, size in sizes.items()))
         choices = {"cpu_spill": [False, False, True], "context": [None, None, 1000, 4096]}
-        choices |= {
-            "max_image_tokens": [None, 300],
-            "kv_cache": [None] * 3 + [3 * GIB, 2**24] * model.batches,
-        }
+        choices |= {"max_image_tokens": [None, 300], "kv_cache": [None] * 3 + [3 * GIB] * model.batches}
+        choices["kv_cache"] += [2**27] * 2 * (name == QWEN_7B)  # too small for most contexts
         options = LaunchOptions(**{option: generator.choice(values) for option, values in choices.items()})
         plan = make_plan(model, machine, options)
         outcomes[plan.fits, len(set(plan.device_map.values())) > 1] += 1
