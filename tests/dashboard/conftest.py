@@ -23,6 +23,7 @@ def server(tmp_path_factory):
         scripted_site(tmp_path_factory.mktemp("home"), HF_ENDPOINT=mirror.url) as site,
     ):
         launch(site, "ann")
+        site.hub = mirror
         yield site
 
 
@@ -58,3 +59,9 @@ def new_tab(browser):
 @pytest.fixture
 def tab(new_tab, server):
     return new_tab(server)
+
+
+@pytest.fixture
+def chat(tab):
+    tab.open("playground").field("Model").select_option("ann")
+    return tab

@@ -11,6 +11,7 @@ import weightless
 from PIL import Image, UnidentifiedImageError
 
 from vlplat.backends import pulse
+from vlplat.placement.footprint import CudaBuild
 from vlplat.protocol.chat import Delta, Failed, Finished, Token
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.media import BoxFrame, Seen
@@ -21,7 +22,9 @@ COLOURS = {(255, 0, 0): "red", (0, 0, 255): "blue"}
 class Scripted(weightless.Weightless):
     def __init__(self, folder, options):
         super().__init__(folder, options)
-        self.footprint = self.footprint.model_copy(update={"batches": True, "supports": ["kv_cache"]})
+        own = {"batches": True, "supports": ["kv_cache"], "device_types": self._settings.get("on", ["cpu"])}
+        own["cuda_build"] = CudaBuild(version="13.0", architectures=["sm_80"])
+        self.footprint = self.footprint.model_copy(update=own)
 
     def load(self, name, plan, emit):
         super().load(name, plan, emit)  # which crashes, if the config says so
@@ -36,18 +39,24 @@ class Model(weightless.Model):
     async def prepare(self, request):
         for part in request.media:
             _open(part)
+        if request.needs_box_units and self._name == "boxless":
+            raise VlplatError("Its scale is not known.", 400, "unsupported_parameter", "boxes")
         return request
 
     async def _answer(self, request):
         seen = tuple(map(_seen, request.media))
         count, pictured = 0, sum(view.tokens for view in seen)
+        if "Wait." in (request.messages[0].parts[0], request.messages[-1].parts[-1]):
+            while True:
+                pulse.beat()
+                await asyncio.sleep(0.1)
         for piece in () if request.count_only else self._pieces(request):
             if isinstance(piece, Failed):
                 return self._emit([(request.id, piece)])
             count += 1
             pulse.beat()
             self._emit([(request.id, Delta(piece, (Token(0),), (Token(0),)))])
-            await asyncio.sleep(0.002 if count < 100 else 0.02)
+            await asyncio.sleep(0 if piece.startswith("*") else 0.002 if count < 100 else 0.02)
         end = Finished("stop", pictured + 10, pictured, 7, count, seen=seen)
         return self._emit([(request.id, end)])
 
@@ -55,6 +64,8 @@ class Model(weightless.Model):
         prompt = request.messages[-1].parts[-1]
         if prompt == "Describe this picture in great detail, in ten paragraphs.":
             return itertools.repeat("On. ")
+        if prompt == "Flood.":
+            return [f"**{count}** and `more`\n\n" for count in range(1500)]
         if prompt == "Stumble.":
             return ["Half ", Failed(VlplatError("It stumbled.", 500, "internal_error"))]
         if isinstance(prompt, str) and prompt.startswith("Say: "):

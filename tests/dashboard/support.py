@@ -1,7 +1,6 @@
 """A server with the scripted backend, and a browser tab as a user works it."""
 
 import io
-import os
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,25 +8,29 @@ from pathlib import Path
 from PIL import Image
 
 from tests.support import weightless
+from tests.support.hardware import python_path
 from tests.support.server import Site
 
 MARKUP = "<img src=x onerror=alert(1)>"  # it can also be a model's name
 
 
-@contextmanager
-def scripted_site(home, **environment):
-    plugin = weightless.install(home / "plugin")
-    shutil.copy(Path(__file__).with_name("scripted.py"), plugin)
-    (info := plugin / "scripted-1.dist-info").mkdir()
+def scripted_plugin(folder):
+    weightless.install(folder)
+    shutil.copy(Path(__file__).with_name("scripted.py"), folder)
+    (info := folder / "scripted-1.dist-info").mkdir(exist_ok=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: scripted\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[vlplat.backends]\nscripted = scripted:Scripted\n")
-    path = os.pathsep.join(filter(None, [str(plugin), os.environ.get("PYTHONPATH")]))
-    with Site(home, PYTHONPATH=path, **environment) as site, site.serving():
+    return folder
+
+
+@contextmanager
+def scripted_site(home, **environment):
+    with Site(home, **python_path(scripted_plugin(home / "plugin")), **environment) as site, site.serving():
         yield site
 
 
-def launch(site, name):
-    site.launch(site.home / "plugin", name, backend="scripted")
+def launch(site, name, **options):
+    site.launch(site.home / "plugin", name, backend="scripted", **options)
 
 
 def picture(colour, size=(200, 100), name=None):
@@ -40,6 +43,7 @@ class Tab:
 
     def __init__(self, page, url):
         self.page, self.url, self.faults, self.refusals = page, url, [], []
+        self.was_asked_to_stay = False
         page.on("pageerror", lambda error: self.faults.append(error.stack))
         page.on("dialog", self._on_alert)
         page.on("console", self._on_console)
@@ -103,7 +107,24 @@ class Tab:
     def copied(self):
         return self.page.evaluate("navigator.clipboard.readText()")
 
+    @contextmanager
+    def cut_off(self, path):
+        """The network fails for the requests to that path."""
+        self.page.route(pattern := f"**/{path}", lambda route: route.abort())
+        yield
+        self.page.unroute(pattern)
+
+    def sent(self, path, act):
+        """The body of the request to that path that `act` leads to."""
+        with self.page.expect_request(lambda own: path in own.url and own.method == "POST") as request:
+            act()
+        return request.value.post_data_json
+
     def _on_alert(self, dialog):
+        if dialog.type == "beforeunload":
+            self.was_asked_to_stay = True
+            dialog.accept()
+            return
         self.faults.append(f"A script ran: {dialog.message}")
         dialog.dismiss()
 

@@ -17,13 +17,13 @@ def test_refusal_remedy_failure_and_event_are_in_chinese(tab, server, tmp_path):
     tab.field("名称").fill("warming up")  # also one of the server's phrases
 
     tab.field("上下文长度（token）").fill("lots")
-    expect(tab.alert).to_have_text("context：应为整数，无法把该字符串解析为整数。")
+    expect(tab.alert).to_have_text("“上下文长度（token）”：应为整数，无法把该字符串解析为整数。")
     tab.field("上下文长度（token）").fill("2048")
     tab.field("KV 缓存").fill("900TiB")
     expect(plan := tab.section("内存规划")).to_contain_text("内存放不下该模型，还差")
     assert re.findall("[a-z]{2,} [a-z]{2,}", plan.get_by_role("alert").inner_text()) == []
     expect(plan.get_by_role("alert")).not_to_contain_text("去掉")  # remedies are still told by their indent
-    tab.button("采用", plan.get_by_role("listitem").filter(has_text="去掉 --kv-cache")).click()
+    tab.button("采用", plan.get_by_role("listitem").filter(has_text="清除“KV 缓存”")).click()
     expect(plan).to_contain_text("内存足够")
 
     tab.button("启动").click()

@@ -20,12 +20,6 @@ HAND_OVER = """([kind, name, bytes]) => {
 }"""
 
 
-@pytest.fixture
-def chat(tab):
-    tab.open("playground").field("Model").select_option("ann")
-    return tab
-
-
 def hand_over(tab, kind, file):
     tab.page.evaluate(HAND_OVER, [kind, file["name"], list(file["buffer"])])
 
@@ -71,9 +65,11 @@ def test_stop_regenerate_and_failures_keep_what_was_said(chat, server):
     first = chat.ask("Digest this.")  # the seed is in it
     chat.field("Temperature").fill("warm")
     chat.button("Regenerate").click()
-    expect(chat.alert.last).to_contain_text("temperature")
+    expect(chat.alert.last).to_contain_text("“Temperature”")
+    expect(chat.field("Temperature")).to_have_attribute("aria-invalid", "true")
     assert chat.answered(2) == first
     chat.field("Temperature").fill("")
+    expect(chat.alert).to_have_text(["It stumbled."])
     chat.button("Regenerate").click()
     expect(chat.answers.last).not_to_contain_text(first)
     assert re.fullmatch("[0-9a-f]{64}", chat.answered(2))
@@ -196,7 +192,50 @@ def test_real_engine_counts_documents_holds_to_a_schema_and_reports_its_cache(si
     chat.field("JSON schema").fill('{"enum": [["a", "cat", "and", "two", "pages"]]}')
     chat.button("Send").click()
     assert json.loads(chat.answered(1)) == ["a", "cat", "and", "two", "pages"]
+    pages = chat.page.locator(".question .pages img")
+    expect(pages).to_have_count(2)
+    expect(pages.last).to_have_attribute("alt", "a.pdf, page 3")
+    assert pages.last.evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
     chat.ask("Again?")
     figures = chat.answers.last.locator(".figures").inner_text()
     assert int(re.search(r"Cached (\d+) of", figures)[1]) >= pictured > 0
     assert "tokens/s" in figures
+
+
+def test_boxes_are_offered_only_by_a_model_that_writes_them(chat, server):
+    launch(server, "boxless")
+    finding = chat.page.get_by_role("button", name="Find objects")
+    finding.click()
+    expect(chat.button("Boxes")).to_have_attribute("aria-pressed", "true")
+    with chat.page.expect_response("**/chat/count"):
+        chat.field("Model").select_option("boxless")
+    chat.attach(picture("red"))
+    expect(finding).to_have_count(0)
+    chat.button("Send").click()
+    expect(chat.alert).to_contain_text("Boxes is now off")
+    expect(chat.button("Boxes")).to_have_attribute("aria-pressed", "false")
+    chat.field("Scale of boxes").fill("1,000")
+    finding.click()
+    assert chat.sent("completions", chat.button("Send").click)["boxes"] == {"scale": 1000}
+    assert chat.answered(1) == "boxless sees red after nobody"
+    server.http.delete("/v1/models/boxless")
+
+
+def test_schema_is_unwrapped_and_an_object_that_is_none_is_marked(chat):
+    field, schema = chat.field("JSON schema"), {"type": "object", "properties": {"schema": {"const": 1}}}
+    for other in ({"subject": "string"}, {"type": "string", "size": "integer"}, {"name": "a", "schema": {}}):
+        field.fill(json.dumps(other))
+        expect(field).to_have_accessible_description(re.compile("no JSON schema"))
+    chat.send("Hello.")
+    expect(chat.alert).to_contain_text("no JSON schema")
+    field.fill("")
+    expect(chat.alert).to_have_count(0)
+
+    named = {"name": "answer", "strict": True, "schema": schema}
+    whole = {"type": "json_schema", "json_schema": named}
+    chat.field("Token budget").fill("1,000")
+    for count, wrapped in enumerate((named, whole, {"response_format": whole}), 1):
+        field.fill(json.dumps(wrapped))
+        body = chat.sent("completions", lambda: chat.send("Hello."))
+        assert (body["response_format"], body["max_image_tokens"]) == (whole, 1000)
+        chat.answered(count)

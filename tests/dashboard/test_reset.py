@@ -56,12 +56,12 @@ def go_through(site, new_tab, source, name, backend, pictures, times):
     for tab in tabs:
         expect(tab.answers).to_have_count(0)
         expect(tab.alert).to_have_count(0)
-        assert tab.refusals == []
+        assert tab.refusals in ([], [(f"{site.url}/v1/chat/count", 400)])  # asking whether it writes boxes
     eventually(lambda: samples(site, name, "vlplat_open_requests") == {None: 0})
     eventually(lambda: (stats := site.replica(name)["stats"])["open"] == stats["requests"] == 0)
     outcomes = samples(site, name, "vlplat_requests_total")
     assert outcomes.pop("abandoned") == 2 * times
-    assert outcomes.pop("counted") == 6 * times
+    assert outcomes.pop("counted") + outcomes.pop("unsupported_parameter", 0) - 6 * times in (1, 2)
     assert outcomes.pop("stop", 0) + outcomes.pop("length", 0) == 8 * times
     assert outcomes == {}
     assert [event["event_type"] for event in site.http.get(f"/v1/models/{name}/events").json()] == ["INFO"]

@@ -5,16 +5,18 @@ import { SAMPLE_SECONDS, takeSample } from "./cluster/samples.js";
 import { session } from "./lib/api.js";
 import { connect, signOut } from "./lib/auth.js";
 import { fleet, isComing, refreshFleet } from "./lib/fleet.js";
+import { focusPage, keepFocus } from "./lib/focus.js";
 import { t } from "./lib/i18n.js";
 import { preferences } from "./lib/preferences.js";
 import { usePoll } from "./lib/requests.js";
 import { route } from "./lib/route.js";
 import { useStore } from "./lib/store.js";
-import { html, render, useEffect, useErrorBoundary } from "./lib/ui.js";
+import { html, render, useEffect, useErrorBoundary, useLayoutEffect, useRef } from "./lib/ui.js";
 import { ModelPage } from "./models/details.js";
 import { ModelsPage } from "./models/page.js";
 import { Button } from "./parts/controls.js";
 import { Empty, Notice, Waiting } from "./parts/displays.js";
+import { Secrets } from "./parts/secrets.js";
 import { pageTitles, Sidebar } from "./parts/sidebar.js";
 import { SignIn } from "./parts/sign-in.js";
 import { PlaygroundPage } from "./playground/page.js";
@@ -56,6 +58,11 @@ function Shell({ role }) {
   useEffect(() => {
     document.title = `${title} · vlplat`;
   }, [title]);
+  const hasOpened = useRef(false); // on the first page, Tab still starts at the navigation
+  useLayoutEffect(() => {
+    if (hasOpened.current) focusPage();
+    hasOpened.current = true;
+  }, [page, model]);
 
   function content() {
     if (page === "playground") return html`<${PlaygroundPage} />`;
@@ -67,9 +74,10 @@ function Shell({ role }) {
     <div class="shell">
       <${Sidebar} page=${page} isReachable=${error?.code !== "unreachable"} />
       <main key="${page} ${model}">
-        ${error && html`
-          <div class="banner"><${Notice} tone="error" text="${error.message} ${t("This page keeps trying.")}" /></div>
-        `}
+        <div class="banner">
+          ${error && html`<${Notice} tone="error" text="${error.message} ${t("This page keeps trying.")}" />`}
+          <${Secrets} />
+        </div>
         ${content()}
       </main>
     </div>
@@ -94,4 +102,6 @@ function ChatOnly() {
 for (const name of ["dragover", "drop"]) {
   addEventListener(name, (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
 }
-render(html`<${App} />`, document.getElementById("app"));
+const root = document.getElementById("app");
+keepFocus(root);
+render(html`<${App} />`, root);

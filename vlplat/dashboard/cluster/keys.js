@@ -1,35 +1,40 @@
 // Listing, making and revoking API keys.
 
 import { call, get, session } from "../lib/api.js";
-import { connect, signIn } from "../lib/auth.js";
+import { connect, noticeKeyless, signIn } from "../lib/auth.js";
 import { moment } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { useAction, usePoll } from "../lib/requests.js";
-import { Store, useStore } from "../lib/store.js";
+import { useStore } from "../lib/store.js";
 import { html, useState } from "../lib/ui.js";
-import { Button, Confirm, CopyButton, Field } from "../parts/controls.js";
-import { Failure, Notice, PollFailure, Section } from "../parts/displays.js";
+import { Button, Confirm, Field } from "../parts/controls.js";
+import { Failure, Message, Notice, PollFailure, Section } from "../parts/displays.js";
+import { dropSecret, showSecret } from "../parts/secrets.js";
 
-// Outside the component: the first key locks this page out for a moment, and its secret comes only once.
-const fresh = new Store({ made: null });
+async function listKeys(signal) {
+  const keys = await get("v1/keys", signal);
+  if (keys.length === 0) await noticeKeyless(signal);
+  return keys;
+}
 
 export function Keys() {
-  const keys = usePoll((signal) => get("v1/keys", signal), 10);
+  const keys = usePoll(listKeys, 10);
   const { needsKey, key: ownKey } = useStore(session);
-  const { made } = useStore(fresh);
   const [name, setName] = useState("");
   const [role, setRole] = useState("chat");
   const [doomed, setDoomed] = useState(null);
-  const { run, busy, error } = useAction();
+  const { run, busy, error, clearError } = useAction();
   const roles = { chat: t("Chat only"), admin: t("Admin") };
   const isLast = keys.data?.length === 1;
+  const isOwn = (key) => Boolean(ownKey?.endsWith(key.ends_with));
 
   function create(event) {
     event.preventDefault();
     run(async () => {
       const body = { name: name.trim(), role: needsKey ? role : "admin" };
-      fresh.set({ made: await call("POST", "v1/keys", { body }) });
-      if (!needsKey) await signIn(fresh.state.made.key, false);
+      const made = await call("POST", "v1/keys", { body });
+      showSecret(made);
+      if (!needsKey) await signIn(made.key, false);
       setName("");
       keys.refresh();
     });
@@ -37,14 +42,28 @@ export function Keys() {
   function revoke() {
     run(async () => {
       await call("DELETE", `v1/keys/${encodeURIComponent(doomed.name)}?allow_keyless=${isLast}`);
-      if (made?.name === doomed.name) fresh.set({ made: null });
+      dropSecret(doomed.name);
       await connect();
       keys.refresh();
     });
   }
+  function rename(text) {
+    setName(text);
+    clearError();
+  }
+  function consequences(key) {
+    const isOnlyAdmin = !isLast && key.role === "admin" && keys.data.filter((own) => own.role === "admin").length === 1;
+    return [
+      isLast
+        ? t("It is the last stored key. Without any, a server on loopback lets every program on its machine in.")
+        : t("Whatever uses it is refused from now on."),
+      isOwn(key) && t("It is the key that you are signed in with."),
+      isOnlyAdmin && t("It is the only stored admin key. Without one, models and keys cannot be managed here until `vlplat keys create NAME --role admin` is run on the server's machine."),
+    ].filter(Boolean).join(" ");
+  }
   const row = (key) => html`
     <tr key=${key.name}>
-      <th scope="row">${key.name}${ownKey?.endsWith(key.ends_with) && html`<span class="tag">${t("yours")}</span>`}</th>
+      <th scope="row">${key.name}${isOwn(key) && html`<span class="tag">${t("yours")}</span>`}</th>
       <td>${roles[key.role]}</td>
       <td class="mono">…${key.ends_with}</td>
       <td>${moment(key.created)}</td>
@@ -68,18 +87,8 @@ export function Keys() {
             </table>
           </div>
         `}
-        ${made && html`
-          <div class="secret" role="status">
-            <p>${t("Copy the key “{name}” now. It is not shown again.", made)}</p>
-            <code>${made.key}</code>
-            <div class="actions">
-              <${CopyButton} kind="" text=${made.key}>${t("Copy")}<//>
-              <${Button} kind="quiet" icon="close" label=${t("Dismiss")} onClick=${() => fresh.set({ made: null })} />
-            </div>
-          </div>
-        `}
         <form onSubmit=${create}>
-          <${Field} label=${t("New key's name")} required value=${name} onChange=${setName} />
+          <${Field} label=${t("New key's name")} required value=${name} onChange=${rename} />
           <${Field} label=${t("Role")} choices=${Object.entries(roles)} value=${needsKey ? role : "admin"}
             disabled=${!needsKey} onChange=${setRole} />
           <${Button} type="submit" icon="key" disabled=${busy}>${t("Make a key")}<//>
@@ -89,9 +98,7 @@ export function Keys() {
       ${doomed && html`
         <${Confirm} title=${t("Revoke {name}?", doomed)} action=${t("Revoke")} onConfirm=${revoke}
           onClose=${() => setDoomed(null)}>
-          ${isLast
-            ? t("It is the last stored key. Without any, a server on loopback lets every program on its machine in.")
-            : t("Whatever uses it is refused from now on.")}
+          <${Message} text=${consequences(doomed)} />
         <//>
       `}
     <//>

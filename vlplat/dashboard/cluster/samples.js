@@ -34,7 +34,7 @@ export async function takeSample(signal) {
     points: [...samples.state.points.filter(({ time }) => time > now.time - WINDOW_SECONDS), point],
     totals: {
       replicas: total("ready_replicas"),
-      answers: total("first_token_seconds_count"),
+      answers: total("answers_total"),
       promptTokens: total('tokens_total{kind="prompt"'),
       cachedTokens: total('tokens_total{kind="cached"'),
     },

@@ -1,7 +1,7 @@
 // Finding out whether the server wants a key, and what ours may do.
 
 import { call, get, session } from "./api.js";
-import { remember } from "./store.js";
+import { forgetUser, onStored, remember } from "./store.js";
 
 export async function connect(signal) {
   const { auth: needsKey } = await get("v1/cluster/auth", signal);
@@ -13,20 +13,31 @@ export async function connect(signal) {
 export async function signIn(key, onThisDevice) {
   const role = await roleOf(key);
   if (role === "none") return false;
-  forgetKey();
+  for (const area of ["sessionStorage", "localStorage"]) remember(area, "key", null);
   remember(onThisDevice ? "localStorage" : "sessionStorage", "key", key);
   session.set({ key, role, needsKey: true });
   return true;
 }
 
+/** The last key can be revoked from elsewhere, and no request then fails to say so. */
+export async function noticeKeyless(signal) {
+  const { key } = session.state;
+  const { auth: needsKey } = await get("v1/cluster/auth", signal);
+  if (!needsKey && key === session.state.key) session.set({ needsKey, role: "admin" });
+}
+
+/** In every tab of this browser. */
 export function signOut() {
-  forgetKey();
+  forgetUser();
+  leave();
+}
+
+function leave() {
+  session.set({ key: null, role: "none" });
   location.reload(); // which forgets the conversation too
 }
 
-function forgetKey() {
-  for (const area of ["sessionStorage", "localStorage"]) remember(area, "key", null);
-}
+onStored("signedOut", leave);
 
 async function roleOf(key) {
   if (!key) return "none";

@@ -1,58 +1,80 @@
-// The launched models, which every page reads, and the launches that have failed.
+// The launched models, which every page reads, and the launches that are under way or have failed.
 
 import { call, get, modelPath, session } from "./api.js";
-import { Store } from "./store.js";
+import { preferences } from "./preferences.js";
+import { onStored, recall, remember, Store } from "./store.js";
 
-export const fleet = new Store({ models: null, failures: [] });
+const storedLaunches = () => recall("localStorage", "launches") ?? [];
 
-// A launch that fails leaves the list, so those under way are kept here, each with the form that made it.
-const underWay = new Map();
-let [asked, answered] = [0, 0];
+/**
+ * A launch that fails leaves the server's list, so `launches` has each one's `name`, the `form` that made it, and
+ * once it has failed, its `messages` by language.
+ * `heardAt` is when the last list that arrived was asked for.
+ */
+export const fleet = new Store({ models: null, launches: storedLaunches(), heardAt: 0 });
+
+onStored("launches", () => fleet.set({ launches: storedLaunches() }));
 
 export const canAnswer = (model) => model.status === "READY" || model.status === "IDLE";
 
 export const isComing = (model) =>
   ["CREATING", "LOADING", "READY"].includes(model.status) && model.ready_replicas < model.replicas;
 
+/** It changes when memory is taken or freed, and so when what was said of free memory may no longer hold. */
+export const occupancy = (models) => JSON.stringify(models?.map(({ id, status, replicas }) => [id, status, replicas]));
+
 export async function refreshFleet(signal) {
-  const turn = ++asked;
+  const askedAt = performance.now();
   const { data: models } = await get("v1/models", signal);
-  if (turn < answered) return;
-  answered = turn;
-  for (const model of models) {
-    if (canAnswer(model) || model.status === "TERMINATING") underWay.delete(model.id);
-    else if (!underWay.has(model.id)) underWay.set(model.id, null);
-  }
-  const isListed = (name) => models.some((model) => model.id === name);
-  fleet.set({ models, failures: fleet.state.failures.filter(({ name }) => !isListed(name)) });
+  if (askedAt < fleet.state.heardAt) return;
+  fleet.set({ models, heardAt: askedAt });
   if (session.state.role !== "admin") return;
-  await Promise.all([...underWay.keys()].filter((name) => !isListed(name)).map(noteFailure));
+  for (const model of models) {
+    const known = launchOf(model.id);
+    if (canAnswer(model) || model.status === "TERMINATING") forgetLaunch(model.id);
+    else if (!known || known.messages) noteLaunch({ name: model.id, form: known?.form });
+  }
+  const isOutdated = ({ name, messages }) =>
+    messages ? !messages[preferences.state.language] : !models.some((model) => model.id === name);
+  await Promise.all(fleet.state.launches.filter(isOutdated).map(findOutcome));
 }
 
 export async function launch(body, form) {
   const { model_uid: name } = await call("POST", "v1/models?wait_ready=false", { body });
-  dismissFailure(name);
-  underWay.set(name, form);
+  noteLaunch({ name, form });
   await refreshFleet();
 }
 
 export async function terminate(name) {
-  underWay.delete(name);
   await call("DELETE", modelPath(name));
+  forgetLaunch(name);
   await refreshFleet();
 }
 
-export function dismissFailure(name) {
-  fleet.set({ failures: fleet.state.failures.filter((failure) => failure.name !== name) });
+export const failureOf = (own) =>
+  own?.messages && (own.messages[preferences.state.language] ?? Object.values(own.messages)[0]);
+
+export const launchOf = (name) => fleet.state.launches.find((own) => own.name === name);
+
+export function forgetLaunch(name) {
+  if (launchOf(name)) keepLaunches(othersThan(name));
 }
 
-async function noteFailure(name) {
-  try {
-    const { stage, error } = await get(modelPath(name, "/progress"));
-    if (stage !== "failed" || !underWay.has(name)) return;
-    fleet.set({ failures: [...fleet.state.failures, { name, message: error, form: underWay.get(name) }] });
-  } catch (error) {
-    if (error.status !== 404) throw error; // with 404, someone has cancelled it
-  }
-  underWay.delete(name);
+const noteLaunch = (own) => keepLaunches([...othersThan(own.name), own]);
+
+const othersThan = (name) => fleet.state.launches.filter((own) => own.name !== name);
+
+function keepLaunches(launches) {
+  fleet.set({ launches });
+  remember("localStorage", "launches", launches);
+}
+
+async function findOutcome(own) {
+  const progress = await get(modelPath(own.name, "/progress")).catch((error) => {
+    if (error.status !== 404) throw error; // with 404, it was cancelled, or the server has restarted since
+  });
+  if (launchOf(own.name) !== own) return;
+  const message = progress?.stage === "failed" ? progress.error : failureOf(own);
+  if (message) noteLaunch({ ...own, messages: { ...own.messages, [preferences.state.language]: message } });
+  else if (!progress) forgetLaunch(own.name);
 }

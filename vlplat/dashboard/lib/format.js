@@ -30,6 +30,12 @@ export function numberOrText(text) {
   return Math.abs(value) <= Number.MAX_SAFE_INTEGER ? value : text;
 }
 
+/** For counts alone: in a temperature, the comma of "1,200" could be a decimal one. */
+export function countOrText(typed) {
+  const text = typed.normalize("NFKC"); // a Chinese keyboard types full-width digits and commas
+  return numberOrText(/^[1-9]\d{0,2}([,_ ]\d{3})+$/.test(text) ? text.replace(/\D/g, "") : text);
+}
+
 /** Gives the object, or throws a SyntaxError. */
 export function parseObject(text) {
   const value = JSON.parse(text);

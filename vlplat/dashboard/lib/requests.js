@@ -4,7 +4,13 @@ import { wasAborted } from "./api.js";
 import { useEffect, useRef, useState } from "./ui.js";
 
 const SLOWER_WHEN_HIDDEN = 5;
+const RETRY_SECONDS = 2;
 const NOTHING = { data: null, error: null };
+
+/** Whether the request did not reach the server, or its reply did not come back. */
+export const isOutage = (error) => ["unreachable", "proxy"].includes(error.code) && error.status !== 413;
+
+const canPass = (error) => isOutage(error) || [429, 503].includes(error.status);
 
 /** Loads now, and again `seconds` after each reply. The last good data stays beside an error. */
 export function usePoll(load, seconds, inputs = []) {
@@ -35,18 +41,24 @@ export function usePoll(load, seconds, inputs = []) {
   return { ...result, refresh };
 }
 
-/** Loads once the inputs have been still for a moment. Until then, `stale` is set on the last result. */
+/**
+ * Loads once the inputs have been still for a moment. Until then, `stale` is set on the last result.
+ * It tries again while the server is away or busy.
+ */
 export function useSettled(load, delaySeconds, inputs) {
   const [result, setResult] = useState({ ...NOTHING, inputs: [] });
   useEffect(() => {
     const controller = new AbortController();
-    const timer = setTimeout(async () => {
+    let timer = setTimeout(attempt, delaySeconds * 1000);
+    async function attempt() {
       const outcome = await load(controller.signal).then(
         (data) => ({ data }),
         (error) => ({ error }),
       );
-      if (!controller.signal.aborted) setResult({ ...NOTHING, ...outcome, inputs });
-    }, delaySeconds * 1000);
+      if (controller.signal.aborted) return;
+      setResult({ ...NOTHING, ...outcome, inputs });
+      if (outcome.error && canPass(outcome.error)) timer = setTimeout(attempt, RETRY_SECONDS * 1000);
+    }
     return () => {
       controller.abort();
       clearTimeout(timer);
@@ -71,5 +83,6 @@ export function useAction() {
     }
     if (last.current === own) setState({ busy: false, error: failure });
   }
-  return { ...state, run };
+  const clearError = () => setState((earlier) => ({ ...earlier, error: null }));
+  return { ...state, run, clearError };
 }

@@ -47,3 +47,23 @@ export function remember(area, name, value) {
     console.warn(`Cannot keep ${name} in ${area}.`, error);
   }
 }
+
+/** Calls `listener` when another tab changes that name in localStorage. */
+export function onStored(name, listener) {
+  addEventListener("storage", ({ key }) => key === `vlplat.${name}` && listener());
+}
+
+/** Drops the key and what was kept under it: in this tab now, and in each of the others when it next loads. */
+export function forgetUser() {
+  for (const name of ["key", "launches"]) remember("localStorage", name, null);
+  remember("localStorage", "signedOut", Date.now());
+  forgetTab();
+}
+
+function forgetTab() {
+  for (const name of ["key", "secrets", "draft"]) remember("sessionStorage", name, null);
+  remember("sessionStorage", "signedOut", recall("localStorage", "signedOut"));
+}
+
+// Before anything is recalled. A tab that the browser had unloaded got no event.
+if (recall("localStorage", "signedOut") !== recall("sessionStorage", "signedOut")) forgetTab();

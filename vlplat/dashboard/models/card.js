@@ -1,16 +1,20 @@
 // One launched model: its state, its progress, and scaling or ending it.
 
 import { call, get, modelPath } from "../lib/api.js";
-import { canAnswer, isComing, refreshFleet, terminate } from "../lib/fleet.js";
+import { canAnswer, fleet, isComing, occupancy, refreshFleet, terminate } from "../lib/fleet.js";
 import { count, size } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { useAction, usePoll } from "../lib/requests.js";
 import { modelLink } from "../lib/route.js";
-import { html, useState } from "../lib/ui.js";
+import { useStore } from "../lib/store.js";
+import { html, useEffect, useLayoutEffect, useState } from "../lib/ui.js";
 import { Button, Confirm } from "../parts/controls.js";
 import { Facts, Failure, Notice, Status } from "../parts/displays.js";
 import { Icon } from "../parts/icons.js";
 import { chooseModel } from "../playground/conversation.js";
+import { inLaunchTerms } from "./options.js";
+
+const REFUSAL_SECONDS = 30;
 
 export function ModelCard({ model, onItsPage }) {
   const [scaling, ending] = [useAction(), useAction()];
@@ -19,13 +23,28 @@ export function ModelCard({ model, onItsPage }) {
   const wanted = scaling.busy ? asked : model.replicas;
   const status = ending.busy ? "TERMINATING" : model.status;
   const isUp = canAnswer({ status });
-  const isFirstLoad = isComing(model) && !model.backend;
+  const wasReady = isUp || model.was_ready;
+  const isFirstLoad = isComing(model) && !wasReady;
+
+  // A refusal is about the cluster as it then was. The model's events keep it.
+  const now = occupancy(useStore(fleet).models);
+  useLayoutEffect(() => {
+    scaling.clearError();
+    ending.clearError();
+  }, [now]);
+  useEffect(() => {
+    const timer = scaling.error && setTimeout(scaling.clearError, REFUSAL_SECONDS * 1000);
+    return () => clearTimeout(timer);
+  }, [scaling.error]);
 
   function scale(replicas) {
     setAsked(replicas);
     scaling.run(async (signal) => {
-      await call("PATCH", modelPath(model.id), { body: { replicas }, signal });
-      await refreshFleet();
+      try {
+        await call("PATCH", modelPath(model.id), { body: { replicas }, signal });
+      } finally {
+        await refreshFleet(); // a refusal changes the number wanted too
+      }
     });
   }
   const end = () => ending.run(() => terminate(model.id));
@@ -54,7 +73,7 @@ export function ModelCard({ model, onItsPage }) {
           <//>
         </div>
       </header>
-      ${model.backend && html`
+      ${wasReady && html`
         <div class="model-facts">
           <${Facts} facts=${facts} />
           <div class="stepper" role="group" aria-label=${t("Replicas")}>
@@ -68,9 +87,11 @@ export function ModelCard({ model, onItsPage }) {
         </div>
       `}
       ${isComing(model) && !ending.busy && html`<${LaunchProgress} name=${model.id} />`}
-      ${model.error && html`<${Notice} tone="error" text=${model.error} />`}
-      <${Failure} error=${ending.error ?? (ending.busy ? null : scaling.error)} />
-      ${model.notices.map((text) => html`<${Notice} text=${text} />`)}
+      ${model.error && html`<${Notice} tone="error" text=${inLaunchTerms(model.error)} />`}
+      ${(ending.busy ? [] : [scaling, ending]).map(({ error, clearError }) => html`
+        <${Failure} error=${error} reword=${inLaunchTerms} onDismiss=${clearError} />
+      `)}
+      ${model.notices.map((text) => html`<${Notice} text=${inLaunchTerms(text)} />`)}
       ${isConfirming && html`
         <${Confirm} title=${t("Terminate {name}?", { name: model.id })} action=${t("Terminate")}
           onConfirm=${end} onClose=${() => setConfirming(false)}>

@@ -1,7 +1,7 @@
 // One model's page: its replicas, events and log. The last two outlive the model.
 
 import { get, modelPath } from "../lib/api.js";
-import { fleet } from "../lib/fleet.js";
+import { failureOf, fleet, launchOf } from "../lib/fleet.js";
 import { t } from "../lib/i18n.js";
 import { usePoll } from "../lib/requests.js";
 import { useStore } from "../lib/store.js";
@@ -12,6 +12,7 @@ import { EventList, shortId } from "../parts/events.js";
 import { useFollowing } from "../parts/following.js";
 import { Icon } from "../parts/icons.js";
 import { ModelCard } from "./card.js";
+import { inLaunchTerms, launchLabels, optionText } from "./options.js";
 import { DeviceUses } from "./plan.js";
 
 const LOG_LINES = 1000;
@@ -19,6 +20,7 @@ const LOG_LINES = 1000;
 export function ModelPage({ name }) {
   const { models } = useStore(fleet);
   const model = models?.find(({ id }) => id === name);
+  const failure = failureOf(launchOf(name));
   const isListed = Boolean(model);
   const [chosen, setChosen] = useState("");
   const replicas = usePoll(
@@ -44,7 +46,9 @@ export function ModelPage({ name }) {
         ? html`<h1 class="unseen">${name}</h1><${ModelCard} model=${model} onItsPage />`
         : html`<${PageHeader} title=${name}
             text=${models && t("It is not running. Launch it from the Models page.")} />`}
+      ${failure && html`<${Notice} tone="error" text=${inLaunchTerms(failure)} />`}
       ${model && html`
+        <${Options} options=${model.options} />
         <${Section} title=${t("Replicas")}>
           <${PollFailure} error=${replicas.error} />
           ${replicas.data?.map((replica) => html`<${Replica} key=${replica.replica_id} replica=${replica} />`)}
@@ -64,6 +68,17 @@ export function ModelPage({ name }) {
       <//>
       <${Log} log=${log} replicaId=${chosen} />
     </div>
+  `;
+}
+
+function Options({ options = {} }) {
+  const facts = Object.entries(options).map(([name, value]) => [launchLabels()[name] ?? name, optionText(name, value)]);
+  return html`
+    <${Section} title=${t("Launch options")}>
+      <div class="card options">
+        ${facts.length ? html`<${Facts} facts=${facts} />` : html`<p class="muted">${t("All are the defaults.")}</p>`}
+      </div>
+    <//>
   `;
 }
 

@@ -1,57 +1,59 @@
 // What the launch form holds, and the request that it stands for.
 
-import { numberOrText, parseObject } from "../lib/format.js";
+import { countOrText, parseObject } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
+import { fieldOf, fieldsIn } from "../lib/terms.js";
+import { isUnset, launchLabels } from "./options.js";
+
+const TICKS = ["cpu_spill", "trust_remote_code"];
+const NUMBERS = ["replicas", "context", "max_image_tokens", "max_queue", "idle_timeout", "tp"];
+const LISTS = ["engine_args", "pins"];
 
 /** By the API's names. `extra` is JSON, for the options that have no field. */
-export const BLANK = {
-  model_name: "",
-  model_uid: "",
-  replicas: "",
-  revision: "",
-  backend: "",
-  dtype: "",
-  quantize: "",
-  devices: "",
-  context: "",
-  kv_cache: "",
-  max_image_tokens: "",
-  max_queue: "",
-  idle_timeout: "",
-  cpu_spill: false,
-  trust_remote_code: false,
-  extra: "",
-};
-const NUMBERS = ["replicas", "context", "max_image_tokens", "max_queue", "idle_timeout"];
+export const BLANK = Object.fromEntries(
+  Object.keys(launchLabels()).map((name) => [name, TICKS.includes(name) ? false : ""]),
+);
 
 export function launchBody({ extra, ...fields }) {
-  const body = readExtra(extra);
+  const body = readObject("extra", extra);
   for (const [name, typed] of Object.entries(fields)) {
-    const value = typeof typed === "string" ? typed.trim() : typed;
-    if (!value) continue;
-    if (name in body) throw aboutExtra(t("{name} is also set above. Leave one out.", { name }));
-    body[name] = NUMBERS.includes(name) ? numberOrText(value) : value;
+    if (typed === false || (typed !== true && !typed.trim())) continue;
+    if (name in body) throw about("extra", t("{name} is also set above. Leave one out.", { name }));
+    body[name] = typed === true || valueOf(name, typed);
   }
   return body;
 }
 
 export function withRemedy(form, { model, options }) {
-  const [changed, extra] = [{ ...form, model_name: model ?? form.model_name }, readExtra(form.extra)];
+  const [changed, extra] = [{ ...form, model_name: model ?? form.model_name }, readObject("extra", form.extra)];
   for (const [name, value] of Object.entries(options)) {
-    const isUnset = value === null || value === "auto";
     delete extra[name];
-    if (name in BLANK) changed[name] = isUnset ? BLANK[name] : typeof value === "number" ? String(value) : value;
-    else if (!isUnset) extra[name] = value;
+    if (name in BLANK) changed[name] = isUnset(value) ? BLANK[name] : typeof value === "number" ? String(value) : value;
+    else if (!isUnset(value)) extra[name] = value;
   }
   return { ...changed, extra: Object.keys(extra).length ? JSON.stringify(extra, null, 2) : "" };
 }
 
-function readExtra(text) {
+/** The field that an error is about; or where it does not say, the filled ones that its text names. */
+export function blamedFields(form, { message, param }) {
+  const name = param === "model" ? "model_name" : /^\w*/.exec(param ?? "")[0];
+  if (name && form.extra.includes(`"${name}"`)) return ["extra"];
+  return fieldOf(name, BLANK) ? [name] : fieldsIn(message, BLANK).filter((own) => form[own]);
+}
+
+function valueOf(name, typed) {
+  if (name === "chat_template") return typed; // its white space reaches the model
+  if (name === "device_map") return readObject(name, typed);
+  if (LISTS.includes(name)) return typed.split("\n").flatMap((line) => line.trim() || []);
+  return NUMBERS.includes(name) ? countOrText(typed.trim()) : typed.trim();
+}
+
+function readObject(name, text) {
   try {
     return text.trim() ? parseObject(text) : {};
-  } catch (error) {
-    throw aboutExtra(t("The other options are not a JSON object: {reason}", { reason: error.message }));
+  } catch ({ message: reason }) {
+    throw about(name, t("“{label}” is not a JSON object: {reason}", { label: launchLabels()[name], reason }));
   }
 }
 
-const aboutExtra = (message) => Object.assign(new Error(message), { param: "extra" });
+const about = (param, message) => Object.assign(new Error(message), { param });

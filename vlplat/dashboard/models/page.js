@@ -1,7 +1,7 @@
 // The Models page: what runs, and what could.
 
 import { get } from "../lib/api.js";
-import { dismissFailure, fleet } from "../lib/fleet.js";
+import { failureOf, fleet, forgetLaunch } from "../lib/fleet.js";
 import { t } from "../lib/i18n.js";
 import { usePoll } from "../lib/requests.js";
 import { modelLink } from "../lib/route.js";
@@ -12,9 +12,11 @@ import { Empty, Notice, PageHeader, Section, Status, Waiting } from "../parts/di
 import { ModelCard } from "./card.js";
 import { Catalogue } from "./catalogue.js";
 import { LaunchDialog } from "./launch.js";
+import { inLaunchTerms } from "./options.js";
 
 export function ModelsPage() {
-  const { models, failures } = useStore(fleet);
+  const { models, launches } = useStore(fleet);
+  const failures = launches.filter(failureOf).map((own) => ({ ...own, message: failureOf(own) }));
   const catalogue = usePoll((signal) => get("v1/catalogue", signal), 15);
   const [form, setForm] = useState(null);
   const choose = (ref) => setForm({ model_name: ref });
@@ -51,10 +53,10 @@ function FailedLaunch({ name, message, form, onRetry }) {
         <div class="actions">
           ${form && html`<${Button} onClick=${() => onRetry(form)}>${t("Change and retry")}<//>`}
           <a class="button" href=${modelLink(name)}>${t("Events and log")}</a>
-          <${Button} kind="quiet" icon="close" label=${t("Dismiss")} onClick=${() => dismissFailure(name)} />
+          <${Button} kind="quiet" icon="close" label=${t("Dismiss")} onClick=${() => forgetLaunch(name)} />
         </div>
       </header>
-      <${Notice} tone="error" text=${message} />
+      <${Notice} tone="error" text=${inLaunchTerms(message)} />
     </article>
   `;
 }

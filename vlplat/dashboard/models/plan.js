@@ -5,6 +5,7 @@ import { t } from "../lib/i18n.js";
 import { html } from "../lib/ui.js";
 import { Button } from "../parts/controls.js";
 import { Empty, Facts, Failure, MemoryBar, Notice, Waiting } from "../parts/displays.js";
+import { inLaunchTerms, remedyText } from "./options.js";
 
 export function PlanPanel({ plan: { data, error, stale }, hasModel, onRemedy }) {
   function content() {
@@ -16,25 +17,28 @@ export function PlanPanel({ plan: { data, error, stale }, hasModel, onRemedy }) 
     }
     if (data) return html`<${Plan} plan=${data} stale=${stale} onRemedy=${onRemedy} />`;
     if (stale) return html`<${Waiting} text=${t("Reading the model's config. The first time takes some seconds.")} />`;
-    return html`<${Failure} error=${error} />`;
+    return html`<${Failure} error=${error} reword=${inLaunchTerms} />`;
   }
-  const verdict = data?.fits
-    ? ["good", t("It fits")]
-    : ["bad", t("{size} short", { size: size(data?.short_bytes ?? 0) })];
   return html`
     <section class="plan" aria-label=${t("Memory plan")} aria-busy=${hasModel && stale}>
       <header>
         <h3>${t("Memory plan")}</h3>
         <span role="status">
-          ${data && (stale
-            ? html`<span class="spinner" />`
-            : html`<span class="status ${verdict[0]}">${verdict[1]}</span>`)}
+          ${data && (stale ? html`<span class="spinner" />` : html`<${Verdict} plan=${data} />`)}
         </span>
       </header>
       ${content()}
     </section>
   `;
 }
+
+export function Verdict({ plan: { fits, short_bytes: short } }) {
+  const refusal = short ? t("{size} short", { size: size(short) }) : t("Not with these options");
+  return html`<span class="status ${fits ? "good" : "bad"}">${fits ? t("It fits") : refusal}</span>`;
+}
+
+/** The refusal without its own list of remedies, which is indented under a heading. They get buttons here. */
+export const summaryOf = ({ refusal }) => refusal.replace(/\n.*(\n .*)+$/, "");
 
 function Plan({ plan, stale, onRemedy }) {
   const facts = [
@@ -45,20 +49,18 @@ function Plan({ plan, stale, onRemedy }) {
     [t("Largest image"), inTokens(plan.image_tokens)],
     [t("Requests at once"), count(plan.concurrent_requests)],
   ];
-  // The refusal's own list of remedies is indented, and they get buttons here.
-  const refusal = plan.refusal?.split("\n").filter((line) => !line.startsWith(" "));
   return html`
     <div class="plan-body">
       <${DeviceUses} plan=${plan} />
       ${plan.fits
         ? html`<${Facts} facts=${facts} />`
-        : html`<${Notice} tone="error" text=${refusal.slice(0, plan.remedies.length ? -1 : undefined).join("\n")} />`}
+        : html`<${Notice} tone="error" text=${inLaunchTerms(summaryOf(plan))} />`}
       ${plan.remedies.length > 0 && html`
         <h4>${t("Each of these would fit")}</h4>
         <ul class="remedies">
           ${plan.remedies.map((remedy) => html`
             <li>
-              <span>${remedy.text}</span>
+              <span>${remedyText(remedy)}</span>
               ${!remedy.assume && html`
                 <${Button} disabled=${stale} onClick=${() => onRemedy(remedy)}>${t("Apply")}<//>
               `}
@@ -66,7 +68,7 @@ function Plan({ plan, stale, onRemedy }) {
           `)}
         </ul>
       `}
-      ${plan.notices.map((text) => html`<${Notice} text=${text} />`)}
+      ${plan.notices.map((text) => html`<${Notice} text=${inLaunchTerms(text)} />`)}
     </div>
   `;
 }

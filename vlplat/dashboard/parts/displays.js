@@ -1,9 +1,16 @@
 // Notices, empty states, statuses and bars.
 
+import { fleet } from "../lib/fleet.js";
 import { size } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
+import { isOutage } from "../lib/requests.js";
+import { useStore } from "../lib/store.js";
 import { html } from "../lib/ui.js";
+import { Button } from "./controls.js";
 import { Icon } from "./icons.js";
+
+const READING_MILLISECONDS = 3000;
+const firstShown = new WeakMap();
 
 /** vlplat's messages put commands between backticks. */
 export function Message({ text }) {
@@ -11,19 +18,28 @@ export function Message({ text }) {
 }
 
 /** `tone` is "info", "warning" or "error". */
-export function Notice({ tone = "info", text }) {
+export function Notice({ tone = "info", text, onDismiss }) {
   return html`
     <div class="notice ${tone}" role=${tone === "error" ? "alert" : "status"}>
       <${Icon} name=${tone === "info" ? "info" : "alert"} />
       <p><${Message} text=${text} /></p>
+      ${onDismiss && html`<${Button} kind="quiet" icon="close" label=${t("Dismiss")} onClick=${onDismiss} />`}
     </div>
   `;
 }
 
-export const Failure = ({ error }) => error && html`<${Notice} tone="error" text=${error.message} />`;
+/** `reword` is given the message and its `param`. That the server was away is shown only until it is back. */
+export function Failure({ error, reword = (text) => text, onDismiss }) {
+  const { heardAt } = useStore(fleet);
+  if (!error) return null;
+  if (!firstShown.has(error)) firstShown.set(error, performance.now());
+  if (isOutage(error) && heardAt > firstShown.get(error) + READING_MILLISECONDS) return null;
+  return html`<${Notice} tone="error" text=${reword(error.message, error.param)} onDismiss=${onDismiss} />`;
+}
 
 /** The page's banner already says so where the server is away. */
-export const PollFailure = ({ error }) => error?.code !== "unreachable" && html`<${Failure} error=${error} />`;
+export const PollFailure = ({ error }) =>
+  error && error.code !== "unreachable" && html`<${Notice} tone="error" text=${error.message} />`;
 
 export function Empty({ icon, title, text, children }) {
   return html`

@@ -4,6 +4,7 @@ import { moment } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { modelLink } from "../lib/route.js";
 import { html } from "../lib/ui.js";
+import { inLaunchTerms } from "../models/options.js";
 import { Message } from "./displays.js";
 
 export const shortId = (replicaId) => replicaId.slice(0, 6); // as the log has it
@@ -28,7 +29,7 @@ function Event({ event }) {
         ${exit?.cause === "crash" && html`<span class="tag">${exit.signal ?? t("exit code {code}", exit)}</span>`}
         <span class="muted">${[moment(event.event_ts), ...where].filter(Boolean).join(" · ")}</span>
       </div>
-      <p><${Message} text=${event.event_content} /></p>
+      <p><${Message} text=${inLaunchTerms(event.event_content)} /></p>
       ${lastWords && html`
         <details><summary>${t("Its last output")}</summary><pre class="log" tabindex="0">${lastWords}</pre></details>
       `}

@@ -16,6 +16,7 @@ const PATHS = {
   copy: "M9 9h11v11H9zM15 5.5V4H4v11h1.5",
   dark: "M20 14.5A8.5 8.5 0 0 1 9.5 4 8.5 8.5 0 1 0 20 14.5z",
   file: "M6 3h8l5 5v13H6zM14 3v5h5M9.5 13h6M9.5 17h6",
+  forward: "M5 12h14M13 6l6 6-6 6",
   globe: `${RING}M3 12h18M12 3c-5 5-5 13 0 18M12 3c5 5 5 13 0 18`,
   image: "M4 5h16v14H4zM4 16l5-5 4 4 2.5-2.5L20 17M15.5 9v.1",
   info: `${RING}M12 11v5.5M12 7.6v.1`,

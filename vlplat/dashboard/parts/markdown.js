@@ -2,17 +2,30 @@
 
 import { t } from "../lib/i18n.js";
 import { h, html, useMemo } from "../lib/ui.js";
-import { Lexer } from "../vendor/marked.js";
+import { GrowingText, lex } from "./blocks.js";
 import { CopyButton } from "./controls.js";
 import { Icon } from "./icons.js";
+import { Maths } from "./maths.js";
 
 const ENTITIES = { amp: "&", lt: "<", gt: ">", quot: '"', apos: "'", nbsp: "\u00a0" };
 const WRAPPERS = { paragraph: "p", blockquote: "blockquote", strong: "strong", em: "em", del: "del" };
 const DEEPEST = 40;
 
-export function Markdown({ text }) {
-  return useMemo(() => html`<div class="markdown">${convert(text)}</div>`, [text]);
+export function Markdown({ text, isGrowing }) {
+  const growing = useMemo(() => new GrowingText(), []);
+  return useMemo(() => {
+    const tokens = isGrowing ? growing.lex(text) : lex(text);
+    // A definition can make a link of a block whose own text has not changed.
+    const hasDefinitions = !isGrowing && tokens.some((token) => token.type === "def");
+    const blocks = tokens.filter((token) => token.type !== "space").map((token) => kept(token.raw, () => node(token, 1)));
+    return html`<div class="markdown" key=${hasDefinitions}>${blocks}</div>`;
+  }, [text, isGrowing]);
 }
+
+/** Draws again only when its `source` has changed. */
+const Kept = ({ source, draw }) => useMemo(draw, [source]);
+
+const kept = (source, draw) => h(Kept, { source, draw });
 
 export const CodeBlock = ({ language, text }) => html`
   <div class="code-block">
@@ -20,15 +33,6 @@ export const CodeBlock = ({ language, text }) => html`
     <pre tabindex="0"><code>${text}</code></pre>
   </div>
 `;
-
-function convert(text) {
-  try {
-    return nodes(Lexer.lex(text, { gfm: true, breaks: true }), 0);
-  } catch (error) {
-    if (!/RangeError|InternalError/.test(error.name)) throw error;
-    return html`<p class="verbatim">${text}</p>`; // a model can repeat "> " until the lexer's stack ends
-  }
-}
 
 const nodes = (tokens, depth) => tokens.map((token) => (depth > DEEPEST ? token.raw : node(token, depth + 1)));
 
@@ -52,19 +56,22 @@ function node(token, depth) {
       return html`<code>${token.text}</code>`;
     case "code":
       return html`<${CodeBlock} language=${token.lang} text=${token.text} />`;
+    case "maths":
+      return html`<${Maths} ...${token} />`;
     case "checkbox":
       return token.checked ? "☑ " : "☐ ";
     case "list": {
-      const items = token.items.map((item) => html`<li>${inner(item)}</li>`);
+      const items = token.items.map((item) => kept(`${item.loose} ${item.raw}`, () => html`<li>${inner(item)}</li>`));
       return token.ordered ? html`<ol start=${token.start}>${items}</ol>` : html`<ul>${items}</ul>`;
     }
     case "table": {
       const row = (tag, cells) => h("tr", null, cells.map((cell) => h(tag, { class: cell.align }, inner(cell))));
+      const keptRow = (cells) => kept(cells.map((cell) => cell.text).join("\n"), () => row("td", cells));
       return html`
         <div class="scrolls" tabindex="0">
           <table>
             <thead>${row("th", token.header)}</thead>
-            <tbody>${token.rows.map((cells) => row("td", cells))}</tbody>
+            <tbody>${token.rows.map(keptRow)}</tbody>
           </table>
         </div>
       `;

@@ -1,18 +1,24 @@
 // Asking for an API key.
 
 import { session } from "../lib/api.js";
-import { signIn } from "../lib/auth.js";
+import { noticeKeyless, signIn } from "../lib/auth.js";
 import { t } from "../lib/i18n.js";
-import { useAction } from "../lib/requests.js";
+import { useAction, usePoll } from "../lib/requests.js";
 import { html, useState } from "../lib/ui.js";
 import { Button, Check, Field } from "./controls.js";
 import { Failure, Message, Notice } from "./displays.js";
+import { Secrets } from "./secrets.js";
 import { Brand, Preferences } from "./sidebar.js";
 
 export function SignIn() {
   const [key, setKey] = useState("");
   const [onThisDevice, setOnThisDevice] = useState(false);
-  const { run, busy, error } = useAction();
+  const { run, busy, error, clearError } = useAction();
+  usePoll(noticeKeyless, 5);
+  function type(text) {
+    setKey(text);
+    clearError();
+  }
   function submit(event) {
     event.preventDefault();
     run(async () => {
@@ -28,7 +34,8 @@ export function SignIn() {
         ${session.state.key && !error && html`
           <${Notice} tone="warning" text=${t("The key that you gave before no longer works.")} />
         `}
-        <${Field} label=${t("API key")} type="password" required autofocus value=${key} onChange=${setKey} />
+        <${Secrets} />
+        <${Field} label=${t("API key")} type="password" required autofocus value=${key} onChange=${type} />
         <${Check} label=${t("Remember it on this device")} checked=${onThisDevice} onChange=${setOnThisDevice} />
         <${Failure} error=${error} />
         <${Button} kind="primary" type="submit" disabled=${busy}>${t("Sign in")}<//>

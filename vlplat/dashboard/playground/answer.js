@@ -26,6 +26,11 @@ export class Answer {
     return !this.text && !this.reasoning;
   }
 
+  /** Whether it was stopped, or failed, before the model had written anything. */
+  get cameToNothing() {
+    return this.isEmpty && ["stopped", "failed"].includes(this.state);
+  }
+
   /** Closing the connection is what cancels the request in the server. */
   stop() {
     this.#controller.abort();
@@ -42,7 +47,6 @@ export class Answer {
       this.state = wasAborted(error) ? "stopped" : "failed";
       if (this.state === "failed") this.problem = explain(error, files);
     }
-    onChange();
   }
 
   async #read({ body, files }, onChange) {

@@ -4,11 +4,10 @@ import { inTokens } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { html, useLayoutEffect, useRef } from "../lib/ui.js";
 import { Button } from "../parts/controls.js";
-import { Notice } from "../parts/displays.js";
+import { Failure, Notice } from "../parts/displays.js";
 import {
-  attach, changeSettings, choosePages, conversation, detach, hasDraft, isAnswering, send, stop,
+  attach, changeSettings, choosePages, detach, hasDraft, isAnswering, send, setDraft, stop,
 } from "./conversation.js";
-import { useCosts } from "./costs.js";
 import { Preview } from "./preview.js";
 
 const ACCEPTED = "image/*,video/*,application/pdf,.heic,.heif,.mkv,.flv,.ts";
@@ -17,12 +16,13 @@ export const pickFiles = () => document.getElementById("file-picker").click();
 
 export const focusComposer = () => document.getElementById("draft")?.focus();
 
-export function Composer({ state }) {
-  const { draft, files, settings, problem } = state;
+export function Composer({ state, costs, problems }) {
+  const { draft, files, settings } = state;
   const input = useRef(null);
-  const costs = useCosts(state);
   const counted = (!costs.stale && costs.data) || [];
-  const problems = counted.flatMap(({ byFile }) => [...byFile.values()].flatMap((cost) => cost.problem ?? []));
+  const refusals = counted.flatMap(({ byFile }) => [...byFile.values()].flatMap((cost) => cost.problem ?? []));
+  const byMessage = new Map([...problems, ...refusals].map((problem) => [problem.message, problem]));
+  const isCounting = costs.stale || !costs.error;
   const overflows = counted.filter(({ total }) => total && !total.fits).map(({ model, total }) =>
     t("With these files the prompt needs {needed} tokens, and {model} holds {context}. Remove some, or choose low detail.", {
       model,
@@ -56,19 +56,19 @@ export function Composer({ state }) {
   }
   return html`
     <div class="composer-area">
-      ${[...new Set([problem, costs.error?.message, ...problems].filter(Boolean))].map((text) => html`
-        <${Notice} tone="error" text=${text} />
-      `)}
+      ${[...byMessage.values()].map((problem) => html`<${Failure} error=${problem} />`)}
       ${overflows.map((text) => html`<${Notice} tone="warning" text=${text} />`)}
       <form class="composer" key="composer" onSubmit=${submit}>
         ${files.length > 0 && html`
           <ul class="attachments">
-            ${files.map((file) => html`<${Attachment} key=${file.id} file=${file} counted=${counted} />`)}
+            ${files.map((file) => html`
+              <${Attachment} key=${file.id} file=${file} counted=${counted} isCounting=${isCounting} />
+            `)}
           </ul>
         `}
         <textarea id="draft" ref=${input} rows="1" aria-label=${t("Message")} value=${draft} onKeyDown=${onKeyDown}
           placeholder=${t("Ask about an image, a PDF or a video…")}
-          onInput=${(event) => conversation.set({ draft: event.target.value })} />
+          onInput=${(event) => setDraft(event.target.value)} />
         <footer>
           <input id="file-picker" type="file" hidden multiple accept=${ACCEPTED} onChange=${onPick} />
           <${Button} kind="quiet" icon="clip" onClick=${pickFiles}>${t("Attach")}<//>
@@ -76,17 +76,16 @@ export function Composer({ state }) {
             title=${t("Draw the answer's boxes and points on the last picture")}
             onClick=${() => changeSettings({ boxes: !settings.boxes })}>${t("Boxes")}<//>
           <small class="muted">${t("Enter sends · Shift+Enter starts a line")}</small>
-          ${isAnswering(state)
-            ? html`<${Button} key="stop" icon="stop" onClick=${onStop}>${t("Stop")}<//>`
-            : html`<${Button} key="send" kind="primary" type="submit" icon="send"
-                disabled=${!hasDraft(state) || state.reading > 0}>${t("Send")}<//>`}
+          ${isAnswering(state) && html`<${Button} icon="stop" onClick=${onStop}>${t("Stop")}<//>`}
+          <${Button} kind="primary" type="submit" icon="send"
+            disabled=${!hasDraft(state) || state.reading > 0 || isAnswering(state)}>${t("Send")}<//>
         </footer>
       </form>
     </div>
   `;
 }
 
-function Attachment({ file, counted }) {
+function Attachment({ file, counted, isCounting }) {
   function describe({ model, byFile }) {
     const { tokens, pictures, problem } = byFile.get(file.id);
     const several = file.hasPages ? t("{count} pages", { count: pictures }) : t("{count} frames", { count: pictures });
@@ -98,9 +97,10 @@ function Attachment({ file, counted }) {
       <div class="thumbnail"><${Preview} file=${file} /></div>
       <div class="about">
         <b title=${file.name}>${file.name}</b>
-        ${counted.length
-          ? counted.map(describe)
-          : html`<small class="muted"><span class="spinner" />${t("Counting…")}</small>`}
+        ${counted.map(describe)}
+        ${counted.length === 0 && html`
+          <small class="muted">${isCounting ? html`<span class="spinner" />${t("Counting…")}` : t("Not counted")}</small>
+        `}
       </div>
       ${file.hasPages && html`
         <input aria-label=${t("Pages to send")} placeholder=${t("All pages")} title=${t("Such as 1-3,7")}

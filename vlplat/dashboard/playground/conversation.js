@@ -1,25 +1,36 @@
 // The conversation and its draft. They last while other pages are shown, and belong to this tab alone.
 
+import { session } from "../lib/api.js";
+import { paced } from "../lib/pacing.js";
 import { recall, remember, Store } from "../lib/store.js";
 import { Answer } from "./answer.js";
 import { readAttachment, release } from "./files.js";
-import { DEFAULT_SETTINGS } from "./request.js";
+import { DEFAULT_SETTINGS, lacksBoxes } from "./request.js";
 
 const kept = recall("sessionStorage", "playground");
 
-/** A turn has `text`, `files`, and an answer from each of the one or two `models`. */
+/**
+ * A turn has `text` and `files`. For each of the one or two `models`, it has the `versions` of an answer, and in
+ * `answers` the one that is shown and sent as history. `problems` last until something that they could be about changes.
+ */
 export const conversation = new Store({
   models: kept?.models ?? [],
   settings: { ...DEFAULT_SETTINGS, ...kept?.settings },
   turns: [],
-  draft: "",
+  draft: recall("sessionStorage", "draft") ?? "",
   files: [],
   reading: 0, // batches of files that are not yet in `files`
-  problem: null,
+  problems: [],
 });
 
 let turnsMade = 0;
-const redraw = () => conversation.set({});
+const redraw = paced(() => conversation.set({}));
+
+// Files can be too large for the browser's storage, so only the draft's text outlives a reload.
+addEventListener("beforeunload", (event) => {
+  const { turns, files } = conversation.state;
+  if (turns.length + files.length > 0 && session.state.role !== "none") event.preventDefault();
+});
 
 export const isAnswering = ({ turns }) => Boolean(turns.at(-1)?.answers.some((answer) => answer.state === "running"));
 
@@ -37,23 +48,29 @@ export function changeSettings(changes) {
   keep({ settings: { ...conversation.state.settings, ...changes } });
 }
 
+export function setDraft(draft) {
+  conversation.set({ draft, problems: [] });
+  remember("sessionStorage", "draft", draft);
+}
+
 export async function attach(files, isPasted = false) {
   conversation.set({ reading: conversation.state.reading + 1 });
   const outcomes = await Promise.allSettled([...files].map((file) => readAttachment(file, isPasted)));
   conversation.set({
     reading: conversation.state.reading - 1,
     files: [...conversation.state.files, ...outcomes.flatMap(({ value }) => value ?? [])],
-    problem: outcomes.flatMap(({ reason }) => reason?.message ?? []).join("\n") || null,
+    problems: outcomes.flatMap(({ reason }) => reason ?? []),
   });
 }
 
 export function detach(file) {
   release(file);
-  conversation.set({ files: conversation.state.files.filter((own) => own !== file), problem: null });
+  conversation.set({ files: conversation.state.files.filter((own) => own !== file), problems: [] });
 }
 
 export function choosePages(file, pages) {
-  conversation.set({ files: conversation.state.files.map((own) => (own === file ? { ...file, pages } : own)) });
+  const files = conversation.state.files.map((own) => (own === file ? { ...file, pages } : own));
+  conversation.set({ files, problems: [] });
 }
 
 export async function send() {
@@ -62,25 +79,32 @@ export async function send() {
   const turn = { id: ++turnsMade, text: state.draft.trim(), files: state.files };
   const turns = [...state.turns, turn];
   turn.answers = state.models.map((model, side) => new Answer({ model, side, turns, settings: state.settings }));
-  conversation.set({ turns, draft: "", files: [], problem: null });
-  await Promise.all(turn.answers.map((answer) => answer.run(redraw)));
-  const isUnanswered = turn.answers.every((answer) => answer.state === "failed" && answer.isEmpty);
-  if (isUnanswered && conversation.state.turns.at(-1) === turn) takeBack(turn);
+  turn.versions = turn.answers.map((answer) => [answer]);
+  conversation.set({ turns, files: [] });
+  setDraft("");
+  await Promise.all(turn.answers.map(run));
+  if (turn.answers.every((answer) => answer.cameToNothing) && conversation.state.turns.at(-1) === turn) takeBack(turn);
 }
 
-/** Of the last turn, with the model and the settings as they now are. */
+/** Of the last turn, with the model and the settings as they now are. The earlier answer can still be chosen. */
 export async function regenerate(side) {
   const { turns, models, settings } = conversation.state;
-  const { answers } = turns.at(-1);
-  const earlier = answers[side];
+  const turn = turns.at(-1);
+  const earlier = turn.answers[side];
+  if (earlier.state === "running") return;
   const answer = new Answer({ model: models[side] ?? earlier.question.model, side, turns, settings });
-  answers[side] = answer;
-  conversation.set({ problem: null });
-  await answer.run(redraw);
-  if (answer.state === "failed" && answer.isEmpty && !earlier.isEmpty) {
-    answers[side] = earlier;
-    conversation.set({ problem: answer.problem });
-  }
+  turn.versions[side] = [...turn.versions[side].filter((own) => !own.cameToNothing), answer];
+  chooseVersion(side, answer);
+  await run(answer);
+  if (!answer.cameToNothing || earlier.cameToNothing || conversation.state.turns.at(-1) !== turn) return;
+  turn.versions[side].pop();
+  chooseVersion(side, earlier);
+  conversation.set({ problems: problemsOf([answer]) });
+}
+
+export function chooseVersion(side, answer) {
+  conversation.state.turns.at(-1).answers[side] = answer;
+  conversation.set({ problems: [] });
 }
 
 export function stop() {
@@ -91,22 +115,26 @@ export function stop() {
 export function reset() {
   stop();
   conversation.state.turns.flatMap((turn) => turn.files).forEach(release);
-  conversation.set({ turns: [], problem: null });
+  conversation.set({ turns: [], problems: [] });
 }
+
+async function run(answer) {
+  await answer.run(redraw);
+  if (answer.problem && lacksBoxes(answer.problem)) changeSettings({ boxes: false });
+  conversation.set({});
+}
+
+const problemsOf = (answers) => answers.flatMap((answer) => answer.problem ?? []);
 
 /** A message that got no answer returns to the draft, before whatever has been typed since. */
 function takeBack(turn) {
   const { turns, draft, files } = conversation.state;
-  conversation.set({
-    turns: turns.slice(0, -1),
-    draft: [turn.text, draft].filter(Boolean).join("\n"),
-    files: [...turn.files, ...files],
-    problem: [...new Set(turn.answers.map((answer) => answer.problem))].join("\n"),
-  });
+  setDraft([turn.text, draft].filter(Boolean).join("\n"));
+  conversation.set({ turns: turns.slice(0, -1), files: [...turn.files, ...files], problems: problemsOf(turn.answers) });
 }
 
 function keep(changes) {
-  conversation.set(changes);
+  conversation.set({ ...changes, problems: [] });
   const { models, settings } = conversation.state;
   remember("sessionStorage", "playground", { models, settings });
 }

@@ -18,13 +18,29 @@ export async function readAttachment(file, isPasted) {
     const [prefix, base64] = splitDataUrl(await asDataUrl(blob));
     const kind = type === "application/pdf" ? "pdf" : (/^(image|video)\//.exec(type)?.[1] ?? "file");
     const hasPages = kind === "pdf" || type === "image/tiff";
-    return { id: ++made, name, kind, isPasted, hasPages, pages: "", prefix, base64, url: URL.createObjectURL(blob) };
+    const [url, thumbnails] = [URL.createObjectURL(blob), new Map()];
+    return { id: ++made, name, kind, isPasted, hasPages, pages: "", prefix, base64, url, thumbnails };
   } catch (error) {
     throw new Error(t("{name} cannot be read ({reason}). Give a file, not a folder.", { name, reason: error.name }));
   }
 }
 
-export const release = (attachment) => URL.revokeObjectURL(attachment.url);
+export function release(attachment) {
+  for (const { url } of [attachment, ...[...attachment.thumbnails.values()].flat()]) URL.revokeObjectURL(url);
+}
+
+/** Each chosen `page` with the `url` of a small picture of it, once the server has counted that choice. */
+export const pagesOf = (attachment) => attachment.thumbnails.get(attachment.pages);
+
+/** From the `images` of a count. */
+export function keepPages(attachment, images) {
+  if (pagesOf(attachment)) return;
+  const pages = images.filter((image) => image.thumbnail).map(({ page, thumbnail }) => {
+    const bytes = Uint8Array.from(atob(thumbnail), (character) => character.charCodeAt(0));
+    return { page, url: URL.createObjectURL(new Blob([bytes], { type: "image/jpeg" })) };
+  });
+  attachment.thumbnails.set(attachment.pages, pages);
+}
 
 /** `urlOf` gives what stands for the file's content. The server tells a `file` part's format from its bytes. */
 export function contentPart(attachment, detail, urlOf) {

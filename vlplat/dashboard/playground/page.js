@@ -11,6 +11,7 @@ import { Icon } from "../parts/icons.js";
 import { CodeDialog } from "./code-dialog.js";
 import { Composer, focusComposer } from "./composer.js";
 import { attach, chooseModel, conversation, hasDraft, reset, setModels } from "./conversation.js";
+import { useCosts } from "./costs.js";
 import { Settings } from "./settings.js";
 import { Transcript } from "./transcript.js";
 
@@ -52,6 +53,13 @@ function Playground({ state, ready }) {
   const [showsSettings, setShowsSettings] = useState(() => matchMedia("(min-width: 75rem)").matches);
   const [showsCode, setShowsCode] = useState(false);
   const isDragging = useIncomingFiles();
+  const costs = useCosts(state);
+  const problems = [...state.problems, ...(costs.error && !costs.stale ? [costs.error] : [])];
+  const blamed = problems.flatMap((problem) => problem.setting ?? []);
+  useLayoutEffect(() => {
+    // On a narrow screen the settings would cover the message.
+    if (blamed.length > 0 && !matchMedia("(max-width: 62rem)").matches) setShowsSettings(true);
+  }, [blamed.join()]);
   const [first, second] = state.models;
   const compare = () => setModels(second ? [first] : [first, ready.find((name) => name !== first) ?? first]);
   const picker = (chosen, side) => html`
@@ -83,11 +91,13 @@ function Playground({ state, ready }) {
           onClick=${() => setShowsSettings(!showsSettings)}>${t("Settings")}<//>
       </header>
       <div class="chat">
-        <${Transcript} turns=${state.turns} />
-        <${Composer} state=${state} />
+        <${Transcript} state=${state} />
+        <${Composer} state=${state} costs=${costs} problems=${problems} />
         ${isDragging && html`<div class="drop-zone"><${Icon} name="image" />${t("Drop to attach")}</div>`}
       </div>
-      ${showsSettings && html`<${Settings} settings=${state.settings} onClose=${() => setShowsSettings(false)} />`}
+      ${showsSettings && html`
+        <${Settings} settings=${state.settings} blamed=${blamed} onClose=${() => setShowsSettings(false)} />
+      `}
       ${showsCode && html`<${CodeDialog} state=${state} onClose=${() => setShowsCode(false)} />`}
     </div>
   `;

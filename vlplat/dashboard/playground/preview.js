@@ -3,12 +3,18 @@
 import { t } from "../lib/i18n.js";
 import { html, useState } from "../lib/ui.js";
 import { Icon } from "../parts/icons.js";
+import { usePages } from "./costs.js";
+import { pagesOf } from "./files.js";
 
-/** An icon stands in for what a browser cannot draw, such as a PDF or HEIC. */
-export function Preview({ file, controls, seconds = 0 }) {
+/** An icon stands in for what a browser cannot draw, such as HEIC. Without `page`, the first is shown. */
+export function Preview({ file, controls, page, seconds = 0 }) {
   const [hasFailed, setFailed] = useState(false);
   const onError = () => setFailed(true);
-  if (file.kind === "image" && !hasFailed) return html`<img src=${file.url} alt=${file.name} onError=${onError} />`;
+  const thumbnail = pagesOf(file)?.find((own) => !page || own.page === page);
+  if (thumbnail) return html`<img src=${thumbnail.url} alt="${file.name}, ${t("page {page}", thumbnail)}" />`;
+  if (file.kind === "image" && !hasFailed && !(page > 1)) {
+    return html`<img src=${file.url} alt=${file.name} onError=${onError} />`;
+  }
   if (file.kind === "video" && !hasFailed) {
     return html`
       <video src="${file.url}#t=${seconds}" aria-label=${file.name} muted controls=${controls} onError=${onError} />
@@ -19,6 +25,18 @@ export function Preview({ file, controls, seconds = 0 }) {
       <${Icon} name=${file.kind === "pdf" ? "file" : file.kind} />
       <span>${file.name}</span>
     </span>
+  `;
+}
+
+/** The pages of a document that `model` was sent. */
+export function Pages({ file, model }) {
+  const pages = usePages(file, model);
+  if (pages.length === 0) return html`<${Preview} file=${file} />`;
+  return html`
+    <figure class="pages">
+      <div class="scrolls" tabindex="0">${pages.map(({ page }) => html`<${Preview} file=${file} page=${page} />`)}</div>
+      <figcaption>${file.name}</figcaption>
+    </figure>
   `;
 }
 
@@ -36,7 +54,7 @@ export function Marked({ file, image, boxes, points }) {
   return html`
     <figure class="marked">
       <div style=${{ aspectRatio: `${width} / ${height}`, maxWidth: `${(24 * width) / height}rem` }}>
-        <${Preview} file=${image.page > 1 ? { ...file, kind: "file" } : file} seconds=${image.seconds?.[0]} />
+        <${Preview} file=${file} page=${image.page} seconds=${image.seconds?.[0]} />
         ${boxes.map(({ label, box: [left, top, right, bottom] }) =>
           mark("box", label, {
             left: across(left),

@@ -4,7 +4,8 @@ import { t } from "../lib/i18n.js";
 import { html } from "../lib/ui.js";
 import { Button, Field } from "../parts/controls.js";
 import { changeSettings } from "./conversation.js";
-import { DEFAULT_SETTINGS, readSchema } from "./request.js";
+import { DEFAULT_SETTINGS, settingLabels } from "./request.js";
+import { readSchema } from "./schema.js";
 
 const EXAMPLE_SCHEMA = {
   type: "object",
@@ -13,9 +14,16 @@ const EXAMPLE_SCHEMA = {
   additionalProperties: false,
 };
 
-export function Settings({ settings, onClose }) {
-  const bind = (name) => ({ value: settings[name], onChange: (value) => changeSettings({ [name]: value }) });
-  const number = (name, placeholder = t("Default")) => ({ ...bind(name), placeholder, inputmode: "decimal" });
+/** `blamed` has the API's names of those to mark as wrong. */
+export function Settings({ settings, blamed, onClose }) {
+  const labels = settingLabels();
+  const bind = (name, param = name) => ({
+    label: labels[param],
+    value: settings[name],
+    onChange: (value) => changeSettings({ [name]: value }),
+    ...(blamed.includes(param) && { "aria-invalid": true }),
+  });
+  const number = (name, param) => ({ ...bind(name, param), placeholder: t("Default"), inputmode: "decimal" });
   const useExample = () => changeSettings({ schema: JSON.stringify(EXAMPLE_SCHEMA, null, 2) });
   return html`
     <aside class="settings" aria-label=${t("Settings")}>
@@ -25,24 +33,19 @@ export function Settings({ settings, onClose }) {
         <${Button} kind="quiet" icon="close" label=${t("Close")} onClick=${onClose} />
       </header>
       <div class="fields">
-        <${Field} label=${t("System prompt")} wide rows="2" placeholder=${t("How the model should answer")}
-          ...${bind("system")} />
+        <${Field} ...${bind("system")} label=${t("System prompt")} wide rows="2"
+          placeholder=${t("How the model should answer")} />
         <h3>${t("Sampling")}</h3>
-        <${Field} label=${t("Temperature")} ...${number("temperature")} />
-        <${Field} label=${t("Max tokens")} ...${number("max_tokens")} />
-        <${Field} label="Top-p" ...${number("top_p")} />
-        <${Field} label="Top-k" ...${number("top_k")} />
-        <${Field} label=${t("Repetition penalty")} ...${number("repetition_penalty")} />
-        <${Field} label=${t("Seed")} ...${number("seed", t("Random"))} />
+        ${["temperature", "max_tokens", "top_p", "top_k", "repetition_penalty"].map((name) => html`
+          <${Field} ...${number(name)} />
+        `)}
+        <${Field} ...${number("seed")} placeholder=${t("Random")} />
         <h3>${t("Images")}</h3>
-        <${Field} label=${t("Detail")} choices=${[["", t("Full")], ["low", t("Low")]]} ...${bind("detail")} />
-        <${Field} label=${t("Token budget")} ...${number("max_image_tokens")} />
-        ${settings.boxes && html`
-          <${Field} label=${t("Scale of boxes")} wide ...${number("scale")}
-            hint=${t("What the model writes for a picture's far edges.")} />
-        `}
+        <${Field} ...${bind("detail")} choices=${[["", t("Full")], ["low", t("Low")]]} />
+        <${Field} ...${number("max_image_tokens")} />
+        <${Field} ...${number("scale", "boxes.scale")} wide hint=${t("What the model writes for a picture's far edges.")} />
         <h3>${t("Output")}</h3>
-        <${Field} label=${t("JSON schema")} wide rows=${settings.schema ? 9 : 2} class="mono" ...${bind("schema")}
+        <${Field} ...${bind("schema", "response_format")} wide rows=${settings.schema ? 9 : 2} class="mono"
           problem=${schemaProblem(settings.schema)}
           hint=${t("The model is held to it, and is not shown it. Say in your message what you want.")} />
         ${!settings.schema && html`<${Button} onClick=${useExample}>${t("Use an example")}<//>`}

@@ -2,34 +2,40 @@
 
 import { duration, inTokens, rate } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
-import { html } from "../lib/ui.js";
+import { html, useState } from "../lib/ui.js";
 import { Button, CopyButton } from "../parts/controls.js";
-import { Empty, Notice, Waiting } from "../parts/displays.js";
+import { Empty, Failure, Waiting } from "../parts/displays.js";
 import { useFollowing } from "../parts/following.js";
 import { CodeBlock, Markdown } from "../parts/markdown.js";
+import { useWritesBoxes } from "./boxes.js";
 import { focusComposer, pickFiles } from "./composer.js";
-import { changeSettings, conversation, regenerate } from "./conversation.js";
-import { Marked, Preview } from "./preview.js";
+import { changeSettings, chooseVersion, regenerate, setDraft } from "./conversation.js";
+import { Marked, Pages, Preview } from "./preview.js";
 
-export function Transcript({ turns }) {
+export function Transcript({ state }) {
+  const { turns } = state;
   const following = useFollowing(turns.length);
   return html`
     <div class="transcript" role="log" aria-label=${t("Conversation")} tabindex="0" ...${following}>
-      ${turns.length === 0 && html`<${Welcome} />`}
+      ${turns.length === 0 && html`<${Welcome} state=${state} />`}
       ${turns.map((turn) => html`<${Turn} key=${turn.id} turn=${turn} isLast=${turn === turns.at(-1)} />`)}
     </div>
   `;
 }
 
-function Welcome() {
+function Welcome({ state }) {
   const ideas = [
     [t("Describe it"), t("Describe this picture in detail.")],
     [t("Read the text"), t("Write out all the text in this document, as Markdown.")],
     [t("Find objects"), t("Find the main objects, and give each as JSON with bbox_2d and label."), { boxes: true }],
   ];
-  function use(draft, settings = {}) {
-    changeSettings(settings);
-    conversation.set({ draft });
+  const hasBoxes = useWritesBoxes(state.models) || Boolean(state.settings.scale.trim());
+  const offered = ideas.filter(([, , settings]) => hasBoxes || !settings?.boxes);
+  function use(idea, settings) {
+    const earlier = ideas.find(([, text]) => state.draft.endsWith(text)); // it gives way, with its setting
+    const typed = state.draft.slice(0, state.draft.length - (earlier?.[1].length ?? 0)).trimEnd();
+    changeSettings({ ...(earlier?.[2] && { boxes: false }), ...settings });
+    setDraft(typed ? `${typed}\n${idea}` : idea);
     focusComposer();
   }
   return html`
@@ -39,7 +45,7 @@ function Welcome() {
         <${Button} kind="primary" icon="clip" onClick=${pickFiles}>${t("Choose files")}<//>
       <//>
       <div class="ideas">
-        ${ideas.map(([title, draft, settings]) => html`
+        ${offered.map(([title, draft, settings]) => html`
           <button type="button" class="card" onClick=${() => use(draft, settings)}>
             <b>${title}</b><span>${draft}</span>
           </button>
@@ -50,38 +56,42 @@ function Welcome() {
 }
 
 function Turn({ turn, isLast }) {
+  const { model } = turn.answers[0].question;
+  const shown = (file) => html`<${file.hasPages ? Pages : Preview} file=${file} model=${model} controls />`;
   return html`
     <div class="turn">
       <div class="question">
-        ${turn.files.length > 0 && html`
-          <div class="pictures">${turn.files.map((file) => html`<${Preview} file=${file} controls />`)}</div>
-        `}
+        ${turn.files.length > 0 && html`<div class="pictures">${turn.files.map(shown)}</div>`}
         ${turn.text && html`<p>${turn.text}</p>`}
       </div>
       <div class="answers">
         ${turn.answers.map((answer, side) => html`
-          <${AnswerView} answer=${answer} onRegenerate=${isLast && (() => regenerate(side))} />
+          <${AnswerView} answer=${answer} versions=${turn.versions[side]} isLast=${isLast} />
         `)}
       </div>
     </div>
   `;
 }
 
-function AnswerView({ answer, onRegenerate }) {
+function AnswerView({ answer, versions, isLast }) {
   const { state, text, reasoning, question } = answer;
   const isRunning = state === "running";
-  const body = answer.isJson ? html`<${CodeBlock} language="json" text=${text} />` : html`<${Markdown} text=${text} />`;
+  const [isRaw, setRaw] = useState(false);
+  const written = (own) =>
+    isRaw ? html`<pre class="raw">${own}</pre>` : html`<${Markdown} text=${own} isGrowing=${isRunning} />`;
+  const body = answer.isJson ? html`<${CodeBlock} language="json" text=${text} />` : written(text);
   return html`
     <article class="answer ${state}" aria-label=${question.model} aria-busy=${isRunning}>
       <header>
         <b>${question.model}</b>
         ${state === "stopped" && html`<span class="tag">${t("Stopped")}</span>`}
+        ${state === "failed" && html`<span class="tag bad">${t("Failed")}</span>`}
         ${answer.isCutShort && html`<span class="tag">${t("Reached the token limit")}</span>`}
       </header>
       ${reasoning && html`
         <details class="reasoning" open=${!text}>
           <summary>${t("Reasoning")}</summary>
-          <${Markdown} text=${reasoning} />
+          ${written(reasoning)}
         </details>
       `}
       ${text && body}
@@ -90,15 +100,32 @@ function AnswerView({ answer, onRegenerate }) {
         <p class="muted">${t("The model ended its answer without any text.")}</p>
       `}
       ${answer.marked && html`<${Marked} ...${answer.marked} />`}
-      ${answer.problem && html`<${Notice} tone="error" text=${answer.problem} />`}
+      <${Failure} error=${answer.problem} />
       <footer>
         <${Figures} answer=${answer} />
+        ${!isRunning && isLast && versions.length > 1 && html`<${Versions} answer=${answer} versions=${versions} />`}
+        ${text && !answer.isJson && html`
+          <${Button} kind="quiet" icon="code" label=${t("Raw text")} aria-pressed=${isRaw} onClick=${() => setRaw(!isRaw)} />
+        `}
         ${!isRunning && text && html`<${CopyButton} text=${text} />`}
-        ${!isRunning && onRegenerate && html`
-          <${Button} kind="quiet" icon="redo" label=${t("Regenerate")} onClick=${onRegenerate} />
+        ${!isRunning && isLast && html`
+          <${Button} kind="quiet" icon="redo" label=${t("Regenerate")} onClick=${() => regenerate(question.side)} />
         `}
       </footer>
     </article>
+  `;
+}
+
+function Versions({ answer, versions }) {
+  const index = versions.indexOf(answer);
+  const step = (other, icon, label) => html`
+    <${Button} kind="quiet" icon=${icon} label=${label} disabled=${!other}
+      onClick=${() => chooseVersion(answer.question.side, other)} />
+  `;
+  return html`
+    ${step(versions[index - 1], "back", t("Earlier answer"))}
+    <small class="muted">${`${index + 1} / ${versions.length}`}</small>
+    ${step(versions[index + 1], "forward", t("Later answer"))}
   `;
 }
 

@@ -1,0 +1,72 @@
+// The launch form's fields.
+
+import { t } from "../lib/i18n.js";
+import { html, useLayoutEffect, useRef } from "../lib/ui.js";
+import { Check, Field } from "../parts/controls.js";
+import { launchLabels } from "./options.js";
+
+/** `blamed` has the names of those to mark as wrong. */
+export function LaunchFields({ form, blamed, catalogue, onChange }) {
+  const [labels, more] = [launchLabels(), useRef(null)];
+  const shared = (name) => ({
+    name,
+    label: labels[name],
+    onChange: (value) => onChange({ [name]: value }),
+    "aria-invalid": blamed.includes(name),
+  });
+  const field = (name, rest) => html`<${Field} value=${form[name]} ...${shared(name)} ...${rest} />`;
+  const number = (name, placeholder) => field(name, { placeholder, inputmode: "numeric" });
+  const code = (name, rest) => field(name, { wide: true, rows: 2, class: "mono", ...rest });
+  const tick = (name) => html`<${Check} checked=${form[name]} ...${shared(name)} />`;
+  const choice = (name, unset, values) => field(name, { choices: [["", unset], ...values.map((own) => [own, own])] });
+  const automatic = t("Automatic");
+  const suggestions = catalogue?.models.flatMap(({ alias, ref }) => (alias ? [alias, ref] : [ref]));
+
+  // What is wrong, or was filled in by a remedy or an earlier launch, is never left folded away.
+  const notable = Object.keys(labels).filter((name) => form[name] || blamed.includes(name));
+  const wasNotable = useRef([]);
+  useLayoutEffect(() => {
+    const fresh = [...blamed, ...notable.filter((name) => !wasNotable.current.includes(name))];
+    if (fresh.some((name) => more.current.querySelector(`[name=${name}]`))) more.current.open = true;
+    wasNotable.current = notable;
+  }, [notable.join(), blamed.join()]);
+  return html`
+    <div class="fields">
+      ${field("model_name", {
+        wide: true,
+        required: true,
+        autofocus: true,
+        suggestions,
+        hint: t("A name from the catalogue, a hub id, or a folder on the server."),
+      })}
+      ${field("model_uid", { placeholder: t("The model's own") })}
+      ${number("replicas", "1")}
+      ${choice("backend", automatic, catalogue?.backends ?? [])}
+      ${field("devices", { placeholder: t("Automatic, or cuda:0") })}
+      ${choice("dtype", automatic, ["bfloat16", "float16", "float32"])}
+      ${choice("quantize", t("No"), ["int8", "int4"])}
+      ${number("context", automatic)}
+      ${field("kv_cache", { placeholder: t("Automatic, or 4GiB") })}
+      ${number("max_image_tokens", automatic)}
+      <details class="wide" ref=${more}>
+        <summary>${t("More options")}</summary>
+        <div class="fields">
+          ${field("revision", { wide: true, placeholder: t("A branch, a tag or a commit") })}
+          ${number("max_queue", "512")}
+          ${number("idle_timeout", t("Never"))}
+          ${tick("cpu_spill")}
+          ${tick("trust_remote_code")}
+          ${code("device_map", { placeholder: '{"vision": "cuda:0", …}' })}
+          ${code("chat_template", { placeholder: t("Jinja, in place of the checkpoint's") })}
+          <h3>${t("For vLLM, llama.cpp and bundled code")}</h3>
+          ${number("tp", "1")}
+          ${field("remote_python", { placeholder: automatic })}
+          ${field("engine_python", { wide: true, placeholder: t("A path on the worker") })}
+          ${code("engine_args", { placeholder: "--enforce-eager", hint: t("One on each line.") })}
+          ${code("pins", { placeholder: "transformers==4.37.2", hint: t("One on each line.") })}
+          ${code("extra")}
+        </div>
+      </details>
+    </div>
+  `;
+}

@@ -1,0 +1,56 @@
+// Launch options in the dashboard's words: in the form, in remedies and in what the server says.
+
+import { count, size } from "../lib/format.js";
+import { t } from "../lib/i18n.js";
+import { withLabels } from "../lib/terms.js";
+
+/** By the API's names. */
+export const launchLabels = () => ({
+  model_name: t("Model"),
+  model_uid: t("Name"),
+  replicas: t("Replicas"),
+  backend: t("Backend"),
+  devices: t("Devices"),
+  dtype: t("Precision"),
+  quantize: t("Quantise"),
+  context: t("Context, in tokens"),
+  kv_cache: t("KV cache"),
+  max_image_tokens: t("Image budget, in tokens"),
+  revision: t("Revision"),
+  max_queue: t("Longest queue"),
+  idle_timeout: t("Unload when idle for, in seconds"),
+  cpu_spill: t("Run the layers that do not fit on the CPU"),
+  trust_remote_code: t("Trust the checkpoint's own Python"),
+  device_map: t("Device map"),
+  chat_template: t("Chat template"),
+  tp: t("Tensor-parallel GPUs"),
+  engine_python: t("Engine's Python"),
+  engine_args: t("Engine's arguments"),
+  remote_python: t("Python version"),
+  pins: t("Pinned packages"),
+  extra: t("Other options, as JSON"),
+});
+
+export const inLaunchTerms = (text, param) => withLabels(text, launchLabels(), param);
+
+export function optionText(name, value) {
+  if (value === true) return t("Yes");
+  if (typeof value === "number") return name === "kv_cache" ? size(value) : count(value);
+  if (Array.isArray(value)) return value.join("\n");
+  return typeof value === "object" ? JSON.stringify(value) : String(value);
+}
+
+export const isUnset = (value) => value === null || value === false || value === "auto";
+
+/** One that asks for other hardware changes no field, and keeps the server's words. */
+export function remedyText({ text, model, options, assume }) {
+  const steps = Object.entries(options).map(([name, value]) => {
+    const label = launchLabels()[name] ?? name;
+    if (isUnset(value)) return t("Clear “{label}”.", { label });
+    if (value === true) return t("Tick “{label}”.", { label });
+    return t("Set “{label}” to {value}.", { label, value: optionText(name, value) });
+  });
+  if (model) steps.unshift(t("Launch {model}, a 4-bit checkpoint of the same shape.", { model }));
+  if (options.cpu_spill || options.devices === "cpu") steps.push(t("It is then slow."));
+  return assume || steps.length === 0 ? inLaunchTerms(text) : steps.join(" ");
+}
