@@ -11,7 +11,7 @@ import pytest
 
 from vlplat.gateway.openai_request import ChatBody
 from vlplat.gateway.translate import translate
-from vlplat.media.fetch import Fetcher
+from vlplat.media.fetch import Allowance, Fetcher
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.validation import validate
 

@@ -156,8 +156,8 @@ def _media(
     if isinstance(source, ImageUrl) or (isinstance(source, File) and not _is_video(source, file)):
         return ImagePart(**vars(file), sizing=sizing, pages=page_ranges(source.pages))
     fps = None if source.nframes else source.fps or defaults.fps
-    span = {"start": source.video_start, "end": source.video_end}
-    return VideoPart(**vars(file), sizing=sizing, fps=fps, frames=source.nframes, **span)
+    start, end = source.video_start, source.video_end
+    return VideoPart(**vars(file), sizing=sizing, fps=fps, frames=source.nframes, start=start, end=end)
 
 
 def _is_video(source: File, file: MediaFile) -> bool:
