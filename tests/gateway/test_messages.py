@@ -38,7 +38,9 @@ JUNK = [
 
 
 def parse(body):
-    return asyncio.run(translate(validate(json.loads(json.dumps(body)), ChatBody), "id", FETCHER))
+    return asyncio.run(
+        translate(validate(json.loads(json.dumps(body)), ChatBody), "id", FETCHER, Allowance())
+    )
 
 
 def spell_part(rng, part):
