@@ -17,7 +17,7 @@ from skimage import data
 
 from vlplat import Client
 
-PAUSE_SECONDS, RUNS = 2, 2
+PAUSE_SECONDS = 2
 WORDS = ("river", "stone", "cloud", "paper", "green", "house", "light", "table", "north", "water")
 
 
@@ -60,12 +60,8 @@ def beside_chats(client, name, request):
 def main(name):
     with Client() as client:
         for title, make in workloads(client.describe(name).context_length).items():
-            alone, beside, waits = [], [], []
-            for _ in range(RUNS):
-                alone.append(timed(client, name, **make()))
-                seconds, own = beside_chats(client, name, make())
-                beside, waits = [*beside, seconds], waits + own
-            first, second = statistics.mean(alone), statistics.mean(beside)
+            first = timed(client, name, **make())
+            second, waits = beside_chats(client, name, make())
             print(
                 f"{title}: {first:.1f} s alone and {second:.1f} s with chats ({second / first - 1:+.0%}). "
                 f"{len(waits)} chats waited {statistics.median(waits):.2f} s, at most {max(waits):.2f} s.",

@@ -199,7 +199,11 @@ def test_real_engine_counts_documents_holds_to_a_schema_and_reports_its_cache(si
     chat.ask("Again?")
     figures = chat.answers.last.locator(".figures").inner_text()
     assert int(re.search(r"Cached (\d+) of", figures)[1]) >= pictured > 0
-    assert "tokens/s" in figures
+
+
+def test_answer_that_takes_a_while_shows_its_speed(chat):
+    chat.ask("Say: " + "sixteen letters " * 140)
+    expect(chat.answers.last.locator(".figures")).to_contain_text("tokens/s")
 
 
 def test_boxes_are_offered_only_by_a_model_that_writes_them(chat, server):

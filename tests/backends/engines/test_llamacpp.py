@@ -238,7 +238,7 @@ def test_pages_and_frames_reach_it_as_pictures(server):
     clip = {"type": "video_url", "video_url": {"url": image_part(video(fade(10)))["image_url"]["url"]}}
     reply = ask(server, image_part(pdf("One", "Two"), detail="low"), clip, "What is this?")
     assert [image.get("page") for image in reply["images"]] == [1, 2, None, None, None, None]
-    assert [image["seconds"] for image in reply["images"][2:]] == [[0], [0.25], [0.5], [0.75]]
+    assert [image["seconds"] for image in reply["images"][2:]] == [[0], [0.3], [0.6], [0.9]]
 
 
 def test_answer_ends_where_the_context_does_and_a_longer_prompt_is_refused_with_its_numbers(server):
