@@ -1,6 +1,6 @@
 """How long a short chat waits behind a long request, and what that costs the long one.
 
-python benchmarks/fairness.py NAME
+python benchmarks/fairness.py NAME [WORD OF A WORKLOAD]
 
 Each long request runs alone, and beside a short chat every two seconds. All content is new to the caches.
 """
@@ -38,7 +38,7 @@ def workloads(context):
             "prompt": " ".join(random.choices(WORDS, k=context - 100))
         },
         "200 images": lambda: pictured(200, (224, 224), detail="low"),
-        "eight 48-megapixel photographs": lambda: pictured(8, (8000, 6000), max_image_tokens=context - 1500),
+        "eight 48-megapixel photographs": lambda: pictured(8, (8000, 6000), max_image_tokens=2560),
     }
 
 
@@ -57,9 +57,11 @@ def beside_chats(client, name, request):
         return long.result(), waits
 
 
-def main(name):
+def main(name, word=""):
     with Client() as client:
         for title, make in workloads(client.describe(name).context_length).items():
+            if word not in title:
+                continue
             first = timed(client, name, **make())
             second, waits = beside_chats(client, name, make())
             print(
