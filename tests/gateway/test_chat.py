@@ -244,8 +244,9 @@ def test_disconnect_frees_the_requests_work(site, stream):
     assert stats()["steps"] - before < 2000  # of the 4,000 that it asked for
 
 
-def test_forms_that_people_really_send(site, shared):
-    check_forms(site, shared, "tiny")
+@pytest.mark.parametrize("tool", ["forms.py", "cases.py"])
+def test_forms_that_people_really_send(site, shared, tool):
+    check_forms(site, shared, "tiny", tool)
 
 
 def test_prompts_stay_out_of_the_logs(site):

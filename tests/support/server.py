@@ -36,8 +36,8 @@ def has_ended(process):
         return True
 
 
-def check_forms(site, shared, model):
-    command = [sys.executable, shared / "tools" / "forms.py", site.url, model]
+def check_forms(site, shared, model, tool="forms.py"):
+    command = [sys.executable, shared / "tools" / tool, site.url, model]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
