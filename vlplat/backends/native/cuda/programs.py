@@ -10,7 +10,7 @@ def store(keys_values, slots, cache, row_stride, WIDTH: tl.constexpr, PADDED: tl
     row = tl.program_id(0)
     slot = tl.load(slots + row)
     column = tl.arange(0, PADDED)
-    wanted = (column < WIDTH) & (slot >= 0)
+    wanted = column < tl.where(slot >= 0, WIDTH, 0)
     values = tl.load(keys_values + row * row_stride + column, mask=wanted)
     tl.store(cache + slot * WIDTH + column, values, mask=wanted)
 
