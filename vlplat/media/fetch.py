@@ -98,4 +98,4 @@ def _path_of(url: str) -> str:
         return url
     if (parts := urlsplit(url, allow_fragments=False)).netloc not in ("", "localhost"):
         raise UnusableError("names a file on another host. Write file:///folder/name, or send a data URL.")
-    return url2pathname(parts.path)
+    return url2pathname(parts.path.replace("#", "%23"))  # from Python 3.14 on, it would drop a fragment

@@ -24,6 +24,10 @@ def test_pickle_shards_run_on_native(tiny, tmp_path, zipped):
     tensors = read_tensors(tiny("llava"))
     tensors["language_model.model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
     original.save_pickles(folder, tensors, 3, _use_new_zipfile_serialization=zipped)
+    if not zipped and torch.__version__ >= "2.16":  # it no longer reads those safely
+        with pytest.raises(VlplatError, match=r"older than PyTorch 1\.6"):
+            LocalModel(folder)
+        return
     with LocalModel(folder) as model:
         assert model.runtime.loaded.backend == "native"
         assert_same(model.ask(*CHAT), Oracle(tiny("llava")).generate(CHAT))
@@ -61,7 +65,7 @@ class Trap:
 @pytest.mark.parametrize("backend", ["native", "transformers"])
 def test_pickle_that_would_run_code_is_refused(tiny, tmp_path, backend):
     tensors = read_tensors(tiny("llava")) | {"trap": Trap(tmp_path / "sprung")}
-    with pytest.raises(VlplatError, match=r"00002\.bin is damaged, or holds more than tensors"):
+    with pytest.raises(VlplatError, match=r"00002\.bin is damaged, .* or holds more than tensors"):
         LocalModel(copy_with(tiny("llava"), tmp_path / "llava", tensors, pickled=True), backend=backend)
     assert not (tmp_path / "sprung").exists()
 

@@ -607,7 +607,7 @@ export default {
   weights_unknown: "权重 {names} 不属于 config.json 描述的模型",
   merge_or_remote_code: "请先合并适配器；如果这些权重由它自带的 Python 代码添加，请用 --backend remote-code 启动",
   size_differs_from_header: "文件大小与文件头不符",
-  unsafe_pickle: "{path} 已损坏，或含有张量以外的内容，完整加载可能执行任意代码",
+  unsafe_pickle: "{path} 已损坏、早于 PyTorch 1.6，或含有张量以外的内容，完整加载可能执行任意代码",
   fetch_or_convert: "请重新下载，或在可信的机器上把它转换为 safetensors",
   not_state_dict: "{path} 不是名称到张量的映射",
   save_state_dict: "请把模型的 state dict 保存到那里",

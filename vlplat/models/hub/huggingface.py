@@ -213,7 +213,7 @@ class HuggingFace(Repository):
     def _download(self, file: RemoteFile, partial: Path) -> Path:
         if size_of(partial) > file.size:
             partial.unlink()
-        with partial.open("ab") as output:
+        with partial.open("ab", buffering=2**13) as output:  # less than a chunk, so a kill loses none
             http_get(
                 self._url(file),
                 output,

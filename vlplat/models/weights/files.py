@@ -114,8 +114,9 @@ def _unpickle(path: Path, device: str) -> dict[str, torch.Tensor]:
         content = torch.load(path, map_location=device, weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
         raise launch_error(
-            f"{path} is damaged, or holds more than tensors: loading it in full could run any code. "
-            "Fetch it again, or convert it to safetensors on a machine where you trust it."
+            f"{path} is damaged, older than PyTorch 1.6, or holds more than tensors: loading it in full "
+            "could run any code. Fetch it again, or convert it to safetensors on a machine where you "
+            "trust it."
         ) from error
     except (RuntimeError, EOFError, OSError, ValueError, LookupError) as error:
         raise _damaged(path, error) from error
