@@ -61,7 +61,7 @@ class Store:
         with self._reading():
             if not path.exists():
                 _create(path)
-            self._db = sqlite3.connect(path, LOCK_SECONDS, check_same_thread=False)
+            self._db = sqlite3.connect(path, timeout=LOCK_SECONDS, check_same_thread=False)
             try:
                 self._upgrade()
                 if self.keys() and not self.requires_keys():
