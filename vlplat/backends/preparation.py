@@ -45,11 +45,11 @@ class Preparer(Intake):
         frame_sizes: dict[str, Size] = {}
 
         async def see(shot: Shot) -> Seen:
-            prepared[shot.key], view = await self._images.prepare(shot, frame_sizes)
+            prepared[shot.part.param, shot.key], view = await self._images.prepare(shot, frame_sizes)
             return view
 
         shots, seen = await self.see(request, shots, see)
-        images = [prepared[shot.key] for shot in shots]
+        images = [prepared[shot.part.param, shot.key] for shot in shots]
         threads = self._light_threads if _is_light(request) else self._heavy_threads
         return await asyncio.get_running_loop().run_in_executor(threads, self._job, request, images, seen)
 
