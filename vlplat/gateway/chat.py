@@ -14,7 +14,7 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from vlplat.cluster.waiting import BatchQueue
-from vlplat.gateway.dialect import Dialect
+from vlplat.gateway.dialect import Dialect, in_own_words
 from vlplat.gateway.errors import error_response
 from vlplat.gateway.metrics import Metrics, RequestMetrics
 from vlplat.gateway.outputs import ChoiceOutput, join_deltas
@@ -62,7 +62,7 @@ class ChatService:
         except VlplatError as refusal:
             model = self.metrics.label(getattr(request.state, "model", ""))
             self.metrics.requests.labels(model, refusal.code).inc()
-            raise
+            raise in_own_words(refusal, dialect) from None
 
 
 class ChatResponse(Response):
@@ -118,7 +118,7 @@ class ChatResponse(Response):
                 await Response(json.dumps(reply), media_type="application/json")(scope, receive, send)
         except Exception as error:  # noqa: BLE001 (the client is told)
             self._metrics.outcome = (refusal := as_logged_error(error, "The request", self._id)).code
-            await error_response(refusal, scope)(scope, receive, send)
+            await error_response(in_own_words(refusal, type(self._dialect)), scope)(scope, receive, send)
         finally:
             self._metrics.close(self._relay.deaths if self._relay else 0)
 
@@ -187,7 +187,7 @@ class ChatResponse(Response):
                     text = "" if events else ": keep-alive\n\n"
             text += dialect.stream_end(self._outputs)
         except VlplatError as error:
-            text += dialect.stream_error(error)
+            text += dialect.stream_error(in_own_words(error, type(dialect)))
         await send({"type": "http.response.body", "body": text.encode()})
 
 

@@ -1,7 +1,7 @@
 """What an API must supply to be served. The rest is done once, in `chat.py` and the middleware."""
 
 import json
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 from pydantic import BaseModel
@@ -20,6 +20,7 @@ class Dialect(Protocol):
 
     body_type: ClassVar[type[BaseModel]]
     id_prefix: ClassVar[str]
+    field_names: ClassVar[Mapping[str, str]] = {}  # its own, by chat's, which the replicas' errors use
 
     model: str
     is_streamed: bool
@@ -48,6 +49,20 @@ class Dialect(Protocol):
 
     def stream_error(self, error: VlplatError) -> str:
         """It takes the place of `stream_end`."""
+
+
+def in_own_words(error: VlplatError, dialect: type[Dialect]) -> VlplatError:
+    """The error, naming the field as this dialect's clients wrote it."""
+    if error.param is None or not (own := dialect.field_names.get(error.param)):
+        return error
+    is_prose = error.param.isalpha()  # such as "messages"
+    message = error.message if is_prose else error.message.replace(error.param, own)
+    return VlplatError(message, error.status, error.code, own)
+
+
+def sse_event(payload: Mapping[str, object]) -> str:
+    """An event that is named after its data's `type`."""
+    return f"event: {payload['type']}\n{sse_data(payload)}"
 
 
 def sse_data(payload: object) -> str:

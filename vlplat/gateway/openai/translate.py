@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from vlplat.gateway.dialect import Fetch
@@ -14,15 +14,25 @@ from vlplat.protocol.chat import ChatRequest, Json, Message, Sampling, ToolCall
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.media import ImagePart, MediaFile, MediaPart, Sizing, VideoPart
 
+# From the indexes of a message and of its part, where the client's own body holds that part.
+PartParam = Callable[[int, int], str]
 
-async def translate(body: ChatBody, request_id: str, fetch: Fetch) -> ChatRequest:
+
+def _chat_param(message: int, part: int) -> str:
+    return f"messages[{message}].content[{part}]"
+
+
+async def translate(
+    body: ChatBody, request_id: str, fetch: Fetch, param_of: PartParam = _chat_param
+) -> ChatRequest:
+    """Other dialects rewrite their bodies as chat's and come here, so that all give the same prompt."""
     if body.top_logprobs and not body.logprobs:
         raise VlplatError('top_logprobs needs "logprobs": true.', param="top_logprobs")
     tools = read_tools(body.tools, body.tool_choice, body.parallel_tool_calls)
     schema = body.response_format.of_content
     if body.ignore_eos and (tools.allowed or schema is not None):
         raise VlplatError("ignore_eos goes with neither tools nor JSON. Leave it out.", param="ignore_eos")
-    files = await fetch(_urls(body.messages))
+    files = await fetch(_urls(body.messages, param_of))
     variables, effort = _template_variables(body), body.reasoning_effort
     is_thinking_off = variables.get("enable_thinking", variables.get("thinking")) is False
     sampling = Sampling(
@@ -39,7 +49,7 @@ async def translate(body: ChatBody, request_id: str, fetch: Fetch) -> ChatReques
     return ChatRequest(
         id=request_id,
         messages=tuple(
-            _message(body.messages[index], index, files, body.mm_processor_kwargs)
+            _message(body.messages[index], index, files, body.mm_processor_kwargs, param_of)
             for index in _order(body.messages)
         ),
         sampling=sampling,
@@ -77,29 +87,29 @@ def _template_variables(body: ChatBody) -> Json:
     return variables
 
 
-def _param(message: int, part: int) -> str:
-    return f"messages[{message}].content[{part}]"
-
-
-def _urls(messages: Sequence[ChatMessage]) -> Iterator[tuple[str, str]]:
+def _urls(messages: Sequence[ChatMessage], param_of: PartParam) -> Iterator[tuple[str, str]]:
     for m, message in enumerate(messages):
         for p, source in enumerate(part.source for part in message.content):
             url = source.file_data if isinstance(source, File) else source.url if source else []
             if isinstance(url, str):
-                yield _param(m, p), url
+                yield param_of(m, p), url
             else:
-                yield from ((f"{_param(m, p)}[{index}]", frame) for index, frame in enumerate(url))
+                yield from ((f"{param_of(m, p)}[{index}]", frame) for index, frame in enumerate(url))
 
 
 def _message(
-    message: ChatMessage, index: int, files: Mapping[str, MediaFile], defaults: MediaDefaults
+    message: ChatMessage,
+    index: int,
+    files: Mapping[str, MediaFile],
+    defaults: MediaDefaults,
+    param_of: PartParam,
 ) -> Message:
     def convert(part: Part, param: str) -> str | MediaPart:
         return _media(part.source, param, files, defaults) if part.source else part.text or ""
 
     return Message(
         "system" if message.role == "developer" else message.role,
-        tuple(convert(part, _param(index, p)) for p, part in enumerate(message.content)),
+        tuple(convert(part, param_of(index, p)) for p, part in enumerate(message.content)),
         tuple(ToolCall(call.function.name, call.function.arguments) for call in message.tool_calls),
         message.reasoning_content,
     )
