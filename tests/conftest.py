@@ -100,12 +100,12 @@ def published(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def site(tmp_path_factory, tiny):
-    """One server for the tests that leave it running. It serves a tiny Qwen3-VL as "tiny"."""
+    """One server for the tests that leave it running. It serves a tiny Qwen3-VL as "tiny", in float32."""
     from tests.support.server import Site
 
     (pictures := tmp_path_factory.mktemp("home") / "pictures").mkdir()
     with Site(pictures.parent) as site, site.serving("--allow-private-urls", "--media-dir", pictures):
-        site.launch(tiny("qwen3_vl"), "tiny", devices="cpu")
+        site.launch(tiny("qwen3_vl"), "tiny", devices="cpu", dtype="float32")
         yield site
 
 

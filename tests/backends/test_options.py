@@ -26,7 +26,7 @@ BACKENDS = {
 }
 # A value for each option, and whether a launch shows it.
 OPTIONS = {
-    "dtype": ("float32", lambda own: own.plan.dtype == "float32"),
+    "dtype": ("float32", lambda own: own.plan.dtype == "float32" and own.plan.devices[-1].exact),
     "quantize": ("int8", lambda own: own.plan.weights_bytes < own.without("quantize").weights_bytes),
     "devices": ("cpu", lambda own: set(own.plan.device_map.values()) == {"cpu"}),
     "device_map": (

@@ -35,7 +35,7 @@ def test_forms_pass_for_the_families_with_no_reference_checkpoint(site, tiny, ki
 )
 def test_family_answers_through_the_server_and_terminate_frees_its_processes(site, tiny, kind, family):
     """Qwen-VL and LLaVA do so in test_reference.py, and SmolVLM in test_launch.py."""
-    site.launch(tiny(kind), "again")
+    site.launch(tiny(kind), "again", dtype="float32")
     assert site.http.get("/v1/models/again").json()["family"] == family
     reply = site.chat("again", user(CAT, "Describe."), max_tokens=8, logprobs=True).json()
     logprobs = [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]

@@ -18,7 +18,9 @@ def test_family_in_another_package_launches_on_the_native_engine(tiny, tmp_path)
         assert "llava-hf/vip-llava-7b-hf" in listing.stdout
         assert "'broken' failed to load: ModuleNotFoundError" in listing.stderr
 
-        model = json.loads(site.run("launch", "--model", tiny("vipllava"), "--json").stdout)
+        model = json.loads(
+            site.run("launch", "--model", tiny("vipllava"), "--dtype=float32", "--json").stdout
+        )
         assert (model["family"], model["backend"]) == ("vip-llava", "native")
         cat = photo("chelsea", (200, 120))
         reply = site.chat("vipllava", user(cat, "Describe."), max_tokens=12, logprobs=True).json()

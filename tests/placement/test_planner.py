@@ -10,6 +10,7 @@ import transformers
 
 from tests.support.hardware import GIB, devices, footprint_of, plan_for
 from tests.support.original import change_json
+from vlplat.models.loader.device_spec import DeviceSpecs
 from vlplat.models.loader.pretrained import elements, hollow_model
 from vlplat.placement.device_map import modules_of
 from vlplat.placement.footprint import CacheSpec
@@ -208,6 +209,15 @@ def test_small_gpu_gets_smaller_batches_and_images_and_a_large_one_keeps_room(pu
 
 def test_default_image_leaves_room_for_its_question(plan):
     assert plan(QWEN_7B, "cuda:0=80GiB", context=4096).default_image_tokens == 4096 - 512
+
+
+def test_only_a_cpu_under_dtype_auto_may_round(plan):
+    def exact(*assume, **options):
+        return [spec.exact for spec in DeviceSpecs.of(plan(LLAVA, *assume, **options)).distinct]
+
+    assert exact("cpu=64GiB") == [False]
+    assert exact("cpu=64GiB", dtype="float32") == exact("cuda:0=24GiB") == [True]
+    assert exact("cpu=64GiB", backend="transformers") == [True]
 
 
 def test_tower_that_overflows_float16_is_planned_in_float32(plan):

@@ -79,7 +79,9 @@ class Result:
 class LocalModel:
     def __init__(self, folder, parts=None, **options):
         self.events = queue.SimpleQueue()
-        options = LaunchOptions(**{"devices": "cpu"} | options)
+        options = {"devices": "cpu"} | options
+        exact = {"dtype": "float32"} if options["devices"] == "cpu" else {}  # as the oracle is
+        options = LaunchOptions(**exact | options)
         self.backend = create_backend(ModelConfig(folder, options, parts=parts))
         self.plan = make_plan(self.backend.footprint, survey_devices().devices, options)
         if self.plan.refusal:

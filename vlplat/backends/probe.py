@@ -19,7 +19,7 @@ from vlplat.models.weights.projection import Int4Matrix
 from vlplat.placement.compatibility import gpu_faults
 from vlplat.placement.layout import usual_dtype
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.placement import Device
+from vlplat.protocol.placement import HOST, Device
 
 
 def probe_devices(devices: Sequence[Device], driver_cuda: int | None) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def probe_devices(devices: Sequence[Device], driver_cuda: int | None) -> dict[st
     faults = gpu_faults(devices, driver_cuda, hardware.cuda_build())
     kernels, problems, working = {}, list(dict.fromkeys(faults.values())), []
     for name, dtype in ((d.name, usual_dtype([d])) for d in devices if d.name not in faults):
-        device_spec = DeviceSpec(torch.device(name), getattr(torch, dtype))
+        device_spec = DeviceSpec(torch.device(name), getattr(torch, dtype), exact=name != HOST)
         try:
             chosen = _try_kernels(device_spec)
         except (RuntimeError, AssertionError, VlplatError) as error:

@@ -55,12 +55,17 @@ class PlanInputs:
         budget = self.options.max_image_tokens or self.default_image_tokens(context)
         return self.model.image.tokens(min(context, budget))
 
+    def is_exact(self, device: str) -> bool:
+        """Unless a dtype is asked for, our own engine rounds on a CPU where that is faster or smaller."""
+        is_native = self.model.batches and not self.model.engine
+        return not (is_native and device == HOST and self.options.dtype == "auto")
+
     def dtype(self, device: str, used: Sequence[str]) -> Dtype:
         if self.model.engine and self.model.engine.dtype:
             return self.model.engine.dtype
         if self.options.dtype != "auto":
             return self.options.dtype
-        alone = device == HOST and self.model.batches and not self.model.engine  # the others have one dtype
+        alone = not self.is_exact(device)  # the other backends have one dtype
         usual = usual_dtype([self.devices[name] for name in ([HOST] if alone else used)])
         return "float32" if usual == "float16" and self.model.overflows_float16 else usual
 

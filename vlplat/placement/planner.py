@@ -81,6 +81,7 @@ def _use(layout: Layout, name: str) -> DeviceUse:
     return DeviceUse(
         name=name,
         dtype=layout.problem.dtype(name, layout.used),
+        exact=layout.problem.is_exact(name),
         total_bytes=layout.problem.devices[name].total_bytes,
         free_bytes=free,
         weights_bytes=share.weights,

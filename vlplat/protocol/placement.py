@@ -46,6 +46,7 @@ class DeviceUse(BaseModel):
 
     name: str
     dtype: Dtype
+    exact: bool = True  # if not, products may be taken in 16 or 8 bits, with float32 between them
     total_bytes: int
     free_bytes: int
     weights_bytes: int

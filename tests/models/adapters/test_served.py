@@ -24,7 +24,8 @@ def test_lora_is_launched_by_a_relative_path(tiny, tmp_path):
     oracle = train(tiny("qwen3_vl"), folder := tmp_path / "saves/lora", target_modules="all-linear")
     before = files_of(folder)
     with Site(tmp_path / "home") as site:
-        site.run("launch", "--model", tiny("qwen3_vl"), "--lora", "saves/lora", "--name", "m", cwd=tmp_path)
+        flags = "--lora", "saves/lora", "--name", "m", "--dtype=float32"
+        site.run("launch", "--model", tiny("qwen3_vl"), *flags, cwd=tmp_path)
         assert_serves(site, oracle)
     assert files_of(folder) == before
 
@@ -38,7 +39,7 @@ def test_adapter_on_a_hub_finds_its_base_and_keeps_its_commit_over_a_restart(tin
         fake.publish(files_of(tiny("llava")), "base")
         assert "base model is acme/tiny" in site.run("plan", "--model", "acme/lora").stdout
         assert fake.fetches == []
-        site.run("launch", "--model", "acme/lora", "--name", "m")
+        site.run("launch", "--model", "acme/lora", "--name", "m", "--dtype=float32")
         assert_serves(site, oracle)
         server, *_ = processes = site.processes()
         server.kill()

@@ -1,7 +1,7 @@
 """A plan's device map in torch's terms."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -13,6 +13,7 @@ from vlplat.protocol.placement import EMBEDDINGS, HEAD, VISION, Plan
 class DeviceSpec:
     device: torch.device
     dtype: torch.dtype
+    exact: bool = True  # if not, kernels may round to less than `dtype`: on a CPU, under --dtype auto
 
     def take(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
@@ -29,7 +30,8 @@ class DeviceSpecs:
     def of(cls, plan: Plan, rank: int = 0) -> Self:
         """Under tensor parallelism, a rank has its part of every module on its own device."""
         device_specs = {
-            use.name: DeviceSpec(torch.device(use.name), getattr(torch, use.dtype)) for use in plan.devices
+            use.name: DeviceSpec(torch.device(use.name), getattr(torch, use.dtype), use.exact)
+            for use in plan.devices
         }
         placed = {
             module: device_specs[plan.ranks[rank] if plan.ranks else device]
@@ -37,7 +39,7 @@ class DeviceSpecs:
         }
         vision, embeddings, head = (placed.pop(module) for module in (VISION, EMBEDDINGS, HEAD))
         if plan.vision_dtype:
-            vision = DeviceSpec(vision.device, getattr(torch, plan.vision_dtype))
+            vision = replace(vision, dtype=getattr(torch, plan.vision_dtype))
         return cls(vision, embeddings, list(placed.values()), head)
 
     @property

@@ -14,7 +14,7 @@ def launch(site):
 
     def launch(folder, tp, **options):
         names.append(name := f"tp{tp}")
-        site.launch(folder, name, devices="cpu", tp=tp, **options)
+        site.launch(folder, name, devices="cpu", tp=tp, dtype="float32", **options)
         assert len(rank_processes(site, name)) == tp
         return name
 
