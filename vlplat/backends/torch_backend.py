@@ -30,7 +30,7 @@ from vlplat.protocol.placement import Plan
 class TorchBackend(Backend[Job]):
     """Each replaces `submit`, `abort` and `stats`. With RESUMING, it starts from `answer.resumed_ids`."""
 
-    supports = features.USUAL
+    supports = features.USUAL | {*features.OF_DECODING, features.COMPLETIONS}
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -115,7 +115,7 @@ class TorchBackend(Backend[Job]):
 
     async def prepare(self, request: ChatRequest) -> Job:
         job = await self.inputs.prepare(request)
-        if job.answer.max_tokens <= len(request.generated):
+        if job.answer.max_tokens < len(request.generated) + (request.max_tokens != 0):
             text = len(job.prompt.token_ids) + len(request.generated) - job.prompt.image_tokens
             raise self.inputs.overflow(text, job.answer.seen)
         return job

@@ -118,7 +118,7 @@ class ChatResponse(Response):
                 await Response(json.dumps(reply), media_type="application/json")(scope, receive, send)
         except Exception as error:  # noqa: BLE001 (the client is told)
             self._metrics.outcome = (refusal := as_logged_error(error, "The request", self._id)).code
-            await error_response(in_own_words(refusal, type(self._dialect)), scope)(scope, receive, send)
+            await error_response(in_own_words(refusal, self._dialect), scope)(scope, receive, send)
         finally:
             self._metrics.close(self._relay.deaths if self._relay else 0)
 
@@ -187,7 +187,7 @@ class ChatResponse(Response):
                     text = "" if events else ": keep-alive\n\n"
             text += dialect.stream_end(self._outputs)
         except VlplatError as error:
-            text += dialect.stream_error(in_own_words(error, type(dialect)))
+            text += dialect.stream_error(in_own_words(error, dialect))
         await send({"type": "http.response.body", "body": text.encode()})
 
 

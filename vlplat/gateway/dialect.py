@@ -26,6 +26,7 @@ class Dialect(Protocol):
     is_streamed: bool
     n: int = 1
     boxes: BoxOptions | None = None
+    spellings: Mapping[str, str] = {}  # as `field_names`, where this request had a choice of names
 
     def __init__(self, request_id: str, body: Any) -> None:
         """It sets the attributes above from the validated body."""
@@ -51,9 +52,9 @@ class Dialect(Protocol):
         """It takes the place of `stream_end`."""
 
 
-def in_own_words(error: VlplatError, dialect: type[Dialect]) -> VlplatError:
+def in_own_words(error: VlplatError, dialect: Dialect | type[Dialect]) -> VlplatError:
     """The error, naming the field as this dialect's clients wrote it."""
-    if error.param is None or not (own := dialect.field_names.get(error.param)):
+    if error.param is None or not (own := {**dialect.field_names, **dialect.spellings}.get(error.param)):
         return error
     is_prose = error.param.isalpha()  # such as "messages"
     message = error.message if is_prose else error.message.replace(error.param, own)

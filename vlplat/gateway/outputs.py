@@ -8,7 +8,7 @@ from pydantic import Field
 from vlplat.gateway.validation import Body
 from vlplat.media.boxes import find_regions, in_original
 from vlplat.protocol.api.openai import Marks
-from vlplat.protocol.chat import CallPiece, Delta, Finished, Token
+from vlplat.protocol.chat import CallPiece, Delta, Echo, Finished, Token
 
 
 class BoxOptions(Body):
@@ -27,6 +27,7 @@ class ChoiceOutput:
     tokens: list[Token]
     regions: Marks  # empty unless boxes were asked for
     end: Finished
+    echo: Echo | None = None
 
 
 def join_deltas(index: int, deltas: Sequence[Delta], end: Finished, boxes: BoxOptions | None) -> ChoiceOutput:
@@ -37,7 +38,8 @@ def join_deltas(index: int, deltas: Sequence[Delta], end: Finished, boxes: BoxOp
         joined[piece.index] = replace(begun, arguments=begun.arguments + piece.arguments) if begun else piece
     calls = list(joined.values())
     tokens = [token for delta in deltas for token in delta.tokens]
-    return ChoiceOutput(index, text, reasoning, calls, tokens, _marks(text, end, boxes) if boxes else {}, end)
+    marks, echo = _marks(text, end, boxes) if boxes else {}, deltas[0].echo if deltas else None
+    return ChoiceOutput(index, text, reasoning, calls, tokens, marks, end, echo)
 
 
 def _marks(text: str, end: Finished, options: BoxOptions) -> Marks:

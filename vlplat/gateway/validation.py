@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, model_validator
+from pydantic_core import PydanticCustomError
 from starlette.datastructures import State
 
 from vlplat.gateway.in_flight import ByteReservation
 from vlplat.protocol import limits
-from vlplat.protocol.api.validation import Model, validate
+from vlplat.protocol.api.validation import HAS_EQUIVALENT, Model, validate
 from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import VlplatError
 
@@ -27,6 +28,8 @@ class Body(BaseModel):
     # Unsupported fields, each with the values that ask for nothing.
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
 
+    equivalents: ClassVar[dict[str, str]] = {}  # unsupported fields, each with what to use in its place
+
     @classmethod
     def normalize(cls, data: Json) -> Json:
         """Other clients' ways of writing it, as ours. It comes without its nulls."""
@@ -40,7 +43,10 @@ class Body(BaseModel):
         given = (
             (name, value) for name, value in data.items() if value is not None and name not in cls.ignored
         )
-        return cls.normalize({name: value for name, value in given if value not in cls.neutral.get(name, ())})
+        kept = cls.normalize({name: value for name, value in given if value not in cls.neutral.get(name, ())})
+        for name in sorted(kept.keys() & cls.equivalents.keys() - cls.model_fields.keys()):
+            raise PydanticCustomError(HAS_EQUIVALENT, "{use}", {"field": name, "use": cls.equivalents[name]})
+        return kept
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:

@@ -66,7 +66,8 @@ def chosen_span(part: VideoPart, info: MediaInfo) -> tuple[float, MediaInfo]:
 def frame_count(part: VideoPart, info: MediaInfo, affordable: int, together: int) -> int:
     """Unless the request says how many, no more than are `affordable`."""
     if part.frames or part.fps:
-        count = min(part.frames or math.ceil(info.duration * (part.fps or 0) - 1e-6), info.count)
+        by_rate = math.ceil(info.duration * part.fps - 1e-6) if part.fps else info.count
+        count = min(part.frames or info.count, by_rate, info.count)
         if count > limits.FRAMES:
             raise limits.over_limit(
                 f"The video at {part.param} would give {count:,} frames, and the limit is {limits.FRAMES}. "

@@ -63,6 +63,16 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class RawPrompts:
+    """A text completion's, in place of messages: texts or token ids, which no template wraps."""
+
+    prompts: tuple[str | tuple[int, ...], ...]  # a backend is given one
+    n: int = 1  # choices for each
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+@dataclass(frozen=True)
 class ChatRequest:
     id: str
     messages: tuple[Message, ...]
@@ -80,6 +90,17 @@ class ChatRequest:
     generated: tuple["Token", ...] = ()  # by a replica that was lost; the answer goes on from them
     reasoning_effort: ReasoningEffort | None = None  # never beside an enable_thinking that is false
     thinking_budget: int | None = None  # the tokens after which a thought is closed
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    bad_words: tuple[str, ...] = ()
+    skip_special_tokens: bool = True
+    pattern: str | None = None  # a regular expression for the whole of the answer's content
+    continue_final_message: bool = False
+    raw: RawPrompts | None = None  # only then can max_tokens be 0
+
+    @property
+    def needs_prompt_logprobs(self) -> bool:
+        return bool(self.raw and self.raw.echo and self.top_logprobs is not None)
 
     @property
     def media(self) -> list[MediaPart]:
@@ -108,8 +129,12 @@ class ChoiceState:
     generated: tuple[Token, ...] = ()
 
     def own_request(self, shared: ChatRequest) -> ChatRequest:
-        sampling = replace(shared.sampling, seed=shared.sampling.seed + self.index)
-        return replace(shared, id=self.id, sampling=sampling, generated=self.generated)
+        raw, nth = shared.raw, self.index
+        if raw:  # a prompt draws the same tokens in a list as alone
+            which, nth = divmod(self.index, raw.n)
+            raw = replace(raw, prompts=(raw.prompts[which],))
+        sampling = replace(shared.sampling, seed=shared.sampling.seed + nth)
+        return replace(shared, id=self.id, sampling=sampling, generated=self.generated, raw=raw)
 
 
 @dataclass(frozen=True)
@@ -122,6 +147,14 @@ class CallPiece:
 
 
 @dataclass(frozen=True)
+class Echo:
+    """A raw prompt. Its tokens come where logprobs are asked for, and the first has none."""
+
+    text: str
+    tokens: tuple[Token, ...] = ()
+
+
+@dataclass(frozen=True)
 class Delta:
     """More of the answer: whole characters only, and the tokens that they came from."""
 
@@ -130,9 +163,10 @@ class Delta:
     generated: tuple[Token, ...] = ()  # since the last delta, those whose text is still held back included
     reasoning: str = ""
     calls: tuple[CallPiece, ...] = ()
+    echo: Echo | None = None  # in the first delta, so an answer that is resumed has sent it
 
     def __bool__(self) -> bool:
-        return bool(self.text or self.tokens or self.reasoning or self.calls)
+        return bool(self.text or self.tokens or self.reasoning or self.calls or self.echo)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,16 @@ OF_REQUESTS: dict[str, Callable[[ChatRequest], bool]] = {
     "reasoning_effort": lambda request: request.reasoning_effort is not None,
     "thinking_budget": lambda request: bool(request.thinking_budget),
 }
+# These are not among the usual ones, so a backend that does not name them refuses them.
+OF_DECODING: dict[str, Callable[[ChatRequest], bool]] = {
+    "min_tokens": lambda request: request.min_tokens > 0,
+    "stop_token_ids": lambda request: bool(request.stop_token_ids),
+    "bad_words": lambda request: bool(request.bad_words),
+    "skip_special_tokens": lambda request: not request.skip_special_tokens,
+    "structured_outputs": lambda request: request.pattern is not None,
+    "continue_final_message": lambda request: request.continue_final_message,
+}
+COMPLETIONS, PROMPT_LOGPROBS = "completions", "prompt_logprobs"
 # A launch asks for one by leaving its default.
 OF_LAUNCHES = (
     *("dtype", "quantize", "kv_cache", "device_map", "cpu_spill", "tp"),
@@ -32,10 +42,22 @@ USUAL = frozenset({*OF_REQUESTS, "dtype", "device_map", "cpu_spill", "chat_templ
 
 
 def check_request(backend: str, supports: Collection[str], request: ChatRequest) -> None:
-    for name, is_asked in OF_REQUESTS.items():
-        if name not in supports and is_asked(request):
-            message = f"{name} is not supported by this model on the {backend} backend. Leave it out."
-            raise VlplatError(message, 400, "unsupported_parameter", name)
+    if request.raw and COMPLETIONS not in supports:
+        raise _unsupported("/v1/completions", backend, "prompt")
+    if request.needs_prompt_logprobs and PROMPT_LOGPROBS not in supports:
+        raise _unsupported("echo with logprobs", backend, "echo")
+    for table in (OF_REQUESTS, OF_DECODING):
+        for name, is_asked in table.items():
+            if name not in supports and is_asked(request):
+                raise _unsupported(name, backend, name)
+
+
+def _unsupported(name: str, backend: str, param: str) -> VlplatError:
+    message = (
+        f"{name} is not supported by this model on the {backend} backend. Use a model that runs on the "
+        "native backend."
+    )
+    return VlplatError(message, 400, "unsupported_parameter", param)
 
 
 def undeclared_options(supports: Collection[str], options: LaunchOptions) -> list[str]:

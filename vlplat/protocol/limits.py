@@ -33,7 +33,8 @@ def too_long(message: str) -> VlplatError:
 
 def count_characters(request: ChatRequest) -> int:
     texts = (part for message in request.messages for part in (*message.parts, message.reasoning))
-    return sum(len(text) for text in texts if isinstance(text, str))
+    prompts = request.raw.prompts if request.raw else ()
+    return sum(len(text) for text in (*texts, *prompts) if isinstance(text, str))
 
 
 def check_characters(request: ChatRequest, most: int) -> None:

@@ -24,9 +24,10 @@ from vlplat.backends.outputs.processor import OutputProcessor
 from vlplat.backends.sampling.grammar import Grammars
 from vlplat.media.decoder_pool import DecoderPool
 from vlplat.models.prompt.builder import SLICE_CHARACTERS, Prompt, PromptBuilder, PromptImage
+from vlplat.models.prompt.output_format import OutputFormat
 from vlplat.placement.footprint import Footprint
 from vlplat.placement.limits import IMAGE_THREADS
-from vlplat.protocol.chat import ChatRequest
+from vlplat.protocol.chat import ChatRequest, RawPrompts
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.limits import check_characters, count_characters
 from vlplat.protocol.media import Seen
@@ -128,12 +129,13 @@ class InputProcessor(InputValidator):
     def _job(self, request: ChatRequest, images: Sequence[PromptImage], seen: Sequence[Seen]) -> Job:
         prompt_builder = self._prompt_builder
         check_characters(request, 100 * max(self.context, SLICE_CHARACTERS))
-        text, form = prompt_builder.render(request)
-        estimate = prompt_builder.estimate_tokens(text) if len(text) > SLICE_CHARACTERS else 0
-        # Closer to the context than this, the exact count decides.
-        if estimate > 1.1 * self.context:
-            raise self.overflow(estimate, seen, "about ")
-        prompt = prompt_builder.prompt(text, images)
+        if request.raw:
+            prompt = self._raw_prompt(request.raw)
+            form = OutputFormat(schema=request.schema, pattern=request.pattern, continues=True)
+        else:
+            text, form = prompt_builder.render(request)
+            self._check_estimate(text, seen)
+            prompt = prompt_builder.prompt(text, images)
         if not prompt.token_ids:
             raise VlplatError("The messages hold no text and no image. Send some.", param="messages")
         constraint = self._grammars.constrain(form) if form.is_constrained else None
@@ -143,6 +145,27 @@ class InputProcessor(InputValidator):
         answer = OutputProcessor(request, prompt, prompt_builder.vocabulary, room, form, constraint, seen)
         return Job(request.id, prompt, answer, request)
 
+    def _raw_prompt(self, raw: RawPrompts) -> Prompt:
+        [given] = raw.prompts
+        if isinstance(given, str):
+            self._check_estimate(given, ())
+        else:
+            self.check_token_ids(given, "prompt")
+        prompt = self._prompt_builder.raw_prompt(given, raw.add_special_tokens)
+        if not prompt.token_ids:
+            raise VlplatError("The prompt has no tokens. Send some text.", param="prompt")
+        if self._prompt_builder.placeholder_id in prompt.token_ids:
+            message = "The prompt has an image's placeholder. Send images to /v1/chat/completions."
+            raise VlplatError(message, param="prompt")
+        self.check_token_ids(prompt.token_ids, "prompt")  # a control token may lie past the embeddings
+        return prompt
+
+    def _check_estimate(self, text: str, seen: Sequence[Seen]) -> None:
+        estimate = self._prompt_builder.estimate_tokens(text) if len(text) > SLICE_CHARACTERS else 0
+        # Closer to the context than this, the exact count decides.
+        if estimate > 1.1 * self.context:
+            raise self.overflow(estimate, seen, "about ")
+
 
 def _has_queue(stats: Mapping[str, int]) -> bool:
     return bool(stats.get("waiting", stats.get("requests")))
@@ -151,4 +174,4 @@ def _has_queue(stats: Mapping[str, int]) -> bool:
 def _is_light(request: ChatRequest) -> bool:
     has_json = request.tools.shown or request.template_variables or any(m.calls for m in request.messages)
     is_long = count_characters(request) + len(json.dumps(request.schema)) * 20 > _LIGHT_CHARACTERS
-    return not (has_json or is_long or request.generated)
+    return not (has_json or is_long or request.generated or request.pattern or request.bad_words)

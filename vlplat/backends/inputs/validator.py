@@ -1,7 +1,7 @@
 """Taking a request's files through the decoders, and refusing what cannot fit. This imports no torch."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -91,16 +91,20 @@ class InputValidator:
             f"{self.context:,}, the answer included. {fix}"
         )
 
+    def check_token_ids(self, ids: Iterable[int], param: str) -> None:
+        if (token := max(ids, default=0)) >= self._vocabulary_size:
+            raise VlplatError(
+                f"{param} names token {token:,}, and {self._name} has {self._vocabulary_size:,}. Use its "
+                "own tokenizer's ids.",
+                param=param,
+            )
+
     async def _plan(
         self, request: ChatRequest, form: VideoFormat, image_budget: int | None, must_fit: bool
     ) -> tuple[list[Message], list[MediaItem]]:
         """Every file's header is read before any is decoded, so that a refusal is quick."""
-        if (token := max(request.sampling.logit_bias, default=0)) >= self._vocabulary_size:
-            raise VlplatError(
-                f"logit_bias names token {token:,}, and {self._name} has {self._vocabulary_size:,}. Use its "
-                "own tokenizer's ids.",
-                param="logit_bias",
-            )
+        self.check_token_ids(request.sampling.logit_bias, "logit_bias")
+        self.check_token_ids(request.stop_token_ids, "stop_token_ids")
         infos = {}
         for part in request.media:
             for file in (isinstance(part, VideoPart) and part.stills) or [part]:

@@ -42,7 +42,9 @@ from vlplat.protocol.placement import Plan
 
 class NativeBackend(TorchBackend):
     supports = (
-        features.USUAL | features.FINE_TUNES | {features.BATCHING, features.RESUMING, "quantize", "kv_cache"}
+        TorchBackend.supports
+        | features.FINE_TUNES
+        | {features.BATCHING, features.RESUMING, features.PROMPT_LOGPROBS, "quantize", "kv_cache"}
     ) | ({"tp"} if can_connect() else set())
     _ranks: RankPool | None = None
 

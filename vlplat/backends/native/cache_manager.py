@@ -42,7 +42,8 @@ class CacheManager:
         blocks: list[int] = []
         window_blocks: list[int] = []  # the unbroken run that ends here
         longest, held, state = 0, window_blocks, None
-        for index in range((len(sequence.tokens) - 1) // self.block_size):
+        most = len(sequence.tokens) - 1 if sequence.reusable is None else sequence.reusable
+        for index in range(most // self.block_size):
             if (block := self.blocks.find(digest := self._hash(sequence, index))) is None:
                 break
             blocks.append(block)

@@ -17,6 +17,7 @@ from vlplat.backends.inputs.processor import Job
 from vlplat.backends.native.cache_manager import CacheManager
 from vlplat.backends.native.encoder.batches import Encoder
 from vlplat.backends.native.executor import Executor
+from vlplat.backends.native.prompt_logprobs import read_scores
 from vlplat.backends.native.request import Request
 from vlplat.backends.native.scheduler import ScheduledChunk, Scheduler, SchedulerOutput
 from vlplat.backends.native.sequence import PENDING, ImageSpan, Sequence
@@ -154,11 +155,18 @@ class Engine:
         chunks.sort(key=lambda chunk: (chunk.end - chunk.start > 1) - (chunk.sequence in rows))
         sources = [rows[chunk.sequence] for chunk in chunks if chunk.sequence in rows]
         step, features = StepInput([], [], [], [], [], len(sources)), []
+        scored: dict[str, slice] = {}  # by request, its place among the step's scores
         for sequence, start, end in chunks:
             features += requests[sequence.id].add_to(step, start, end)
+            if sequence.reusable is not None and (count := requests[sequence.id].add_scored_rows(step, end)):
+                scored[sequence.id] = slice(len(step.scored_rows) - count, len(step.scored_rows))
         sampled = [sequence for sequence, _, end in chunks if end == len(sequence.tokens)]
         logits = self._executor.execute(step, features, self._pending_ids(sources))
         self._take_tokens()
+        if scored:
+            scores = read_scores(step, self._executor.scores)
+            for request_id, place in scored.items():
+                requests[request_id].take_scores(scores[place])
         if sampled:
             size = logits.shape[1]
             draws = [own.job.answer.draw(size) if (own := requests.get(s.id)) else _UNWANTED for s in sampled]

@@ -8,6 +8,7 @@ import torch
 
 from vlplat.backends.native.cuda.graphs import capture_graphs
 from vlplat.backends.native.layers.decoder import Decoder
+from vlplat.backends.native.prompt_logprobs import score_rows
 from vlplat.backends.native.step import Batch, StepInput
 from vlplat.placement.limits import BLOCK_SIZE
 from vlplat.placement.memory import PoolSizes
@@ -21,6 +22,7 @@ class Executor:
     ) -> None:
         self._decoder, self.spec, self.max_running = decoder, decoder.spec, max_running
         self._caches = decoder.new_caches(pools)
+        self.scores = torch.empty(0)  # of the last step that had scored rows
         if samples:
             self.sample = decoder.head_kernels.chooser(self.spec.vocabulary, max_running)
         blocks = (pools.window_tokens or pools.tokens) // BLOCK_SIZE  # a running request takes one at least
@@ -41,6 +43,11 @@ class Executor:
             torch.cat(image_features) if step.image_rows else None,
             pending_ids,
         )
+        if step.scored_rows:
+            hidden = self._decoder.hidden_states(batch, self._decoder.lay_out(step.chunks), self._caches)
+            # The plan has room for the logits of `max_running` rows, and half go to their logprobs.
+            self.scores = score_rows(step, partial(self._decoder.logits, hidden), -(-self.max_running // 2))
+            return self._decoder.logits(hidden, batch.logit_rows)
         if self._graphs and self._graphs.takes(step.chunks, batch):
             return self._graphs.replay(step.chunks, batch)
         return self._decoder(batch, self._decoder.lay_out(step.chunks), self._caches)

@@ -48,6 +48,7 @@ class Request:
             rows = np.concatenate([[], *self._placeholders]).astype(int)
             runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
             self.sequence.whole_spans = tuple((int(run[0]), int(run[-1]) + 1) for run in runs if len(run))
+        self._limit_reuse()
         self._event_due, self._phase = 0.0, random.random()
         self._positions = self._prompt_positions()
         self._next_position = int(self._positions[-1, 0]) + 1
@@ -88,6 +89,25 @@ class Request:
                 step.image_rows.append(row)
                 step.token_ids[row] = 0  # a placeholder's id may lie past the embedding table
         return features
+
+    def add_scored_rows(self, step: StepInput, end: int) -> int:
+        """After `add_to`. Gives how many there are: after a preemption, some were scored before."""
+        if (unscored := self.job.answer.first_unscored) is None:
+            return 0
+        ids = self.job.prompt.token_ids[unscored : end + 1]
+        first_row = len(step.token_ids) - end + unscored - 1
+        step.scored_rows += range(first_row, first_row + len(ids))
+        step.scored_ids += ids
+        step.top_logprobs = max(step.top_logprobs, self.job.request.top_logprobs or 0)
+        return len(ids)
+
+    def take_scores(self, scores: list[SampledToken | None]) -> None:
+        self.job.answer.take_scores(scores)
+        self._limit_reuse()
+
+    def _limit_reuse(self) -> None:
+        unscored = self.job.answer.first_unscored
+        self.sequence.reusable = None if unscored is None else unscored - 1
 
     def take(self, choice: SampledToken | None, now: float, interval: float, may_defer: bool) -> list[Event]:
         """Deferred events come each `interval`, in a phase of their own, or one step would get them all."""

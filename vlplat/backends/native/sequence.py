@@ -40,6 +40,7 @@ class Sequence:
     block_hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # what the prefix cache gave on first admission
     expected_tokens: int | None = None  # that it would have to compute, as first seen in the queue
+    reusable: int | None = None  # the most that the prefix cache may give, while logits of the rest are owed
     overtaken: int = 0  # times, at the head of the queue
 
     @property

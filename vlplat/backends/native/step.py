@@ -1,7 +1,7 @@
 """One step: as the plain integers that an executor is handed, and as the tensors that the decoder takes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -51,6 +51,10 @@ class StepInput:
     # So many rows at the start have tokens that the step before is still choosing. Their ids are on the
     # device, and come beside the step.
     pending: int = 0
+    # For prompt logprobs: rows in order, the token that follows each, and how many alternatives to list.
+    scored_rows: list[int] = field(default_factory=list)
+    scored_ids: list[int] = field(default_factory=list)
+    top_logprobs: int = 0
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,18 @@ class Detokenizer:
     """
 
     def __init__(
-        self, stops: Sequence[str], content_of: Callable[[str, bool], str] = lambda text, _: text
+        self,
+        stops: Sequence[str],
+        content_of: Callable[[str, bool], str] = lambda text, _: text,
+        keeps_first_space: bool = False,
     ) -> None:
         """`content_of` takes each text, and whether it is the last. Stop strings count in its result."""
         self.stop_string: str | None = None  # once one has matched
+        self.may_stop = True  # until then, a stop string is text like any other
         self._content_of = content_of
         self._stops, self._stop_starts = stops, {stop[:1] for stop in stops}
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._started = False
+        self._started = keeps_first_space
         self._held = ""
         self._released = 0
         self._tokens: deque[tuple[int, Token]] = deque()  # each with where its text ends in the answer
@@ -55,7 +59,8 @@ class Detokenizer:
 
     def _release_held(self, final: bool) -> tuple[str, tuple[Token, ...]]:
         # Of several matches, the one that ends first: the result must not depend on where tokens split.
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := self._held.find(stop)) >= 0]
+        stops = self._stops if self.may_stop else ()
+        found = [(at + len(stop), at, stop) for stop in stops if (at := self._held.find(stop)) >= 0]
         if found:
             _, end, self.stop_string = min(found)
         else:
@@ -68,5 +73,7 @@ class Detokenizer:
         return text, tuple(tokens)
 
     def _safe_length(self) -> int:
-        starts = (i for i in range(len(self._held)) if any(s.startswith(self._held[i:]) for s in self._stops))
+        starts = (
+            i for i in range(len(self._held)) if any(s[:-1].startswith(self._held[i:]) for s in self._stops)
+        )
         return next(starts, len(self._held))

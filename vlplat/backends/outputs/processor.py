@@ -1,12 +1,13 @@
 """One request's answer: logits in, events out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
 
 from vlplat.backends.outputs.detokenizer import Detokenizer
 from vlplat.backends.outputs.parser import OutputParser
+from vlplat.backends.sampling.banned_tokens import BannedTokens
 from vlplat.backends.sampling.grammar import Constraint
 from vlplat.backends.sampling.sampler import SampledToken, Sampler, SampleRequest, choose_on_host
 from vlplat.backends.sampling.thinking_budget import ThinkingBudget
@@ -17,6 +18,7 @@ from vlplat.protocol.chat import (
     LEAST_LOGPROB,
     ChatRequest,
     Delta,
+    Echo,
     Event,
     Finished,
     FinishReason,
@@ -40,15 +42,30 @@ class OutputProcessor:
         seen: Sequence[Seen],
     ) -> None:
         """`room` is what the context has left after the prompt."""
-        self.max_tokens = min(request.max_tokens or room, room)
+        self.max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         self.cached_tokens = 0
         self.finished = False
         self.stop_ids = vocabulary.stop_ids
-        self._top_logprobs, self._ignore_eos = request.top_logprobs, request.ignore_eos
+        self._top_logprobs, self._min_tokens = request.top_logprobs, request.min_tokens
+        self._ending_ids = {*request.stop_token_ids, *(() if request.ignore_eos else self.stop_ids)}
+        self._bytes_of = vocabulary.shown_bytes if request.skip_special_tokens else vocabulary.token_bytes
+        self._banned: BannedTokens | None = None
+        if request.min_tokens or request.bad_words:
+            self._banned = BannedTokens(
+                request.min_tokens, self._ending_ids, request.bad_words, vocabulary.encode
+            )
+        # Harnesses cut a completion's last logprob off, so it must be there even where the token has no text.
+        self._lists_ending = request.raw is not None and request.top_logprobs is not None
+        self._owes_echo = bool(request.raw and request.raw.echo and not request.generated)
+        self._echoed: list[Token] = []
+        if self._owes_echo and request.needs_prompt_logprobs:
+            self._echoed.append(Token(first := prompt.token_ids[0], vocabulary.token_bytes(first)))
         self._prompt, self._vocabulary = prompt, vocabulary
         self._sampler = Sampler(request.sampling, prompt.token_ids)
         self._constraint, self.seen, self._parser = constraint, tuple(seen), OutputParser(form)
-        self._detokenizer = Detokenizer(request.stop, self._parser.content_of)
+        self._detokenizer = Detokenizer(
+            request.stop, self._parser.content_of, form.continues or form.is_verbatim
+        )
         self._count = self._reasoning_count = 0
         self._free_draw = SampleRequest(self._sampler, None, self._top_logprobs)
         self._budget: ThinkingBudget | None = None
@@ -61,14 +78,25 @@ class OutputProcessor:
         self._may_join = not request.stop and request.top_logprobs is None
         self.resumed_ids = [token.id for token in request.generated]
         for token in request.generated:  # what this releases, the lost replica had sent
-            self._sampler.record(token.id)
-            self._add((token,), vocabulary.shown_bytes(token.id))
+            self._record(token.id)
+            self._add((token,), self._bytes_of(token.id))
         self._unreported.clear()
         self._parser.take_others()
 
     @property
     def tokens_left(self) -> int:
         return self.max_tokens - self._count - len(self._deferred)
+
+    @property
+    def first_unscored(self) -> int | None:
+        """The first of the prompt's tokens that lacks the logprob that was asked for."""
+        return len(self._echoed) if 0 < len(self._echoed) < self._prompt_tokens else None
+
+    def take_scores(self, scores: Iterable[SampledToken | None]) -> None:
+        """Of the prompt's tokens, from `first_unscored` on."""
+        most = self._top_logprobs
+        for score in map(_finite, scores):
+            self._echoed.append(self._describe(replace(score, alternatives=score.alternatives[:most])))
 
     def recount_prompt(self, tokens: int, context: int) -> None:
         """For a backend that writes its own prompt."""
@@ -87,21 +115,19 @@ class OutputProcessor:
     def draw(self, vocabulary: int) -> SampleRequest:
         """With `take`, for a backend that chooses many answers' tokens together."""
         allowed = self._constraint.allowed(vocabulary) if self._constraint else None
+        if self._banned:
+            allowed = self._banned.restrict(allowed, vocabulary)
         if budget := self._spent_budget():
             allowed = budget.restrict(allowed, vocabulary)
         return self._free_draw if allowed is None else replace(self._free_draw, allowed=allowed)
 
     def take(self, choice: SampledToken | None, defer: bool = False) -> tuple[int, list[Event]]:
         """With `defer`, its text may wait for a later token's, as one event costs much less than several."""
-        if choice is None:
-            raise VlplatError(
-                "The model's output overflowed to NaN or infinity. "
-                "Launch it with --dtype bfloat16 or --dtype float32.",
-                500,
-                "non_finite_logits",
-            )
-        self._sampler.record(choice.token)
-        is_end = choice.token in self.stop_ids and not self._ignore_eos
+        choice = _finite(choice)
+        if not self.max_tokens:
+            return choice.token, self.finish("length")
+        self._record(choice.token)
+        is_end = choice.token in self._ending_ids
         if not is_end:
             self._deferred.append(choice)
             if defer and self._may_defer and self.tokens_left > 0:
@@ -110,18 +136,30 @@ class OutputProcessor:
         is_stopped = self._detokenizer.stop_string is not None
         self._count += is_end and not is_stopped
         if is_end or is_stopped or self._count >= self.max_tokens:
-            events += self.finish("stop" if is_end or is_stopped else "length")
+            ending = (self._describe(choice),) if is_end and self._lists_ending else ()
+            events += self.finish("stop" if is_end or is_stopped else "length", ending)
         return choice.token, events
 
-    def finish(self, reason: FinishReason) -> list[Event]:
+    def finish(self, reason: FinishReason, ending: tuple[Token, ...] = ()) -> list[Event]:
         self.finished = True
         last = self._detokenizer.finish()
-        rest = Delta(last.text, last.tokens, (), *self._parser.take_others())
+        rest = Delta(last.text, last.tokens + ending, (), *self._parser.take_others(), self._take_echo())
         if reason == "stop" and self._parser.whole_calls:
             reason = "tool_calls"
         counts = self._prompt_tokens, self._prompt.image_tokens, self.cached_tokens, self._count
         end = Finished(reason, *counts, self._reasoning_count, self.seen, self._detokenizer.stop_string)
         return [rest, end] if rest else [end]
+
+    def _record(self, token_id: int) -> None:
+        self._sampler.record(token_id)
+        if self._banned:
+            self._banned.record(token_id)
+
+    def _take_echo(self) -> Echo | None:
+        if not self._owes_echo:
+            return None
+        self._owes_echo = False
+        return Echo(self._prompt.text, tuple(self._echoed))
 
     def _spent_budget(self) -> ThinkingBudget | None:
         """While the thought has to be closed. A character that has begun is finished first."""
@@ -143,11 +181,11 @@ class OutputProcessor:
         if not (text or tokens or reasoning or calls):
             return []
         generated, self._unreported = tuple(self._unreported), []
-        return [Delta(text, tokens, generated, reasoning, calls)]
+        return [Delta(text, tokens, generated, reasoning, calls, self._take_echo())]
 
     def _runs(self) -> list[tuple[tuple[Token, ...], bytes]]:
         """The deferred tokens with their bytes: in one run, unless it matters which token has which text."""
-        shown_bytes = self._vocabulary.shown_bytes
+        shown_bytes = self._bytes_of
         if self._may_join and len(self._deferred) > 1:
             ids = [choice.token for choice in self._deferred]
             if not self._parser.may_turn(data := b"".join(map(shown_bytes, ids))):
@@ -161,6 +199,7 @@ class OutputProcessor:
         self._count += len(run)
         self._reasoning_count += len(run) * self._parser.is_reasoning
         self._unreported += run
+        self._detokenizer.may_stop = self._count > self._min_tokens
         if self._constraint:
             self._constraint.advance(run[0].id)
         return self._detokenizer.release(run, data)
@@ -173,3 +212,14 @@ class OutputProcessor:
             return Token(id_, self._vocabulary.token_bytes(id_), max(logprob, LEAST_LOGPROB), alternatives)
 
         return token(choice.token, choice.logprob, tuple(token(*other) for other in choice.alternatives))
+
+
+def _finite(choice: SampledToken | None) -> SampledToken:
+    if choice is None:
+        raise VlplatError(
+            "The model's output overflowed to NaN or infinity. "
+            "Launch it with --dtype bfloat16 or --dtype float32.",
+            500,
+            "non_finite_logits",
+        )
+    return choice

@@ -39,7 +39,10 @@ _FAULTS = {
 class RemoteCodeBackend(SerialBackend):
     runs_bundled_code = True
     # The checkpoint's code writes the prompt, ends the answer, and is given one device.
-    supports = features.USUAL - {"ignore_eos", "chat_template_kwargs", "chat_template", "cpu_spill"}
+    supports = SerialBackend.supports - {
+        *("ignore_eos", "min_tokens", "continue_final_message", features.COMPLETIONS),
+        *("chat_template_kwargs", "chat_template", "cpu_spill"),
+    }
 
     @classmethod
     def refusal(cls, config: ModelConfig) -> str | None:

@@ -1,4 +1,4 @@
-"""Holding an answer to a JSON schema or to its tools' signatures, with llguidance."""
+"""Holding an answer to a JSON schema, a regular expression or its tools' signatures, with llguidance."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from vlplat.backends.sampling.schemas import cause_of, type_alone, unenforceable, value_rule
 from vlplat.models.prompt.output_format import OutputFormat
@@ -59,6 +59,7 @@ class Grammars:
 
     def constrain(self, form: OutputFormat) -> Constraint:
         param = "response_format" if form.schema is not None else "tools"
+        param = param if form.pattern is None else "structured_outputs"
         if self._tokenizer is None:
             message = f"{param} needs a stop token, and this checkpoint states none. Leave it out."
             raise VlplatError(message, 400, "unsupported_parameter", param)
@@ -68,6 +69,10 @@ class Grammars:
             matcher = self._compile(_grammar(form, calls))
         if matcher.is_error() and form.tools.allowed:  # together, they are over one of llguidance's limits
             matcher = self._compile(_grammar(form, [_loose_call(form, tool) for tool in form.tools.allowed]))
+        if matcher.is_error() and form.pattern is not None:
+            cause = cause_of(matcher.get_error())
+            message = f"The regular expression cannot be enforced: {cause}. Write it in another way."
+            raise VlplatError(message, 400, "invalid_schema", param)
         if matcher.is_error():
             raise unenforceable(param, cause_of(matcher.get_error()))
         return Constraint(matcher)
@@ -112,8 +117,10 @@ def _grammar(form: OutputFormat, calls: Iterable[str]) -> str:
         rules += [f"calls: call {more} SPACE?", f"call: {_either(calls)}"]
     if form.schema is not None and not tools.required:
         bodies.append(f"SPACE? {value_rule(form.schema, True)}")
-    body = _either(bodies)
-    thinking = _either([f"thought {body}", *["thought_then_call calls"] * bool(tools.allowed)])
+    if form.pattern is not None:
+        bodies.append(f"/{regex_to_lark(form.pattern, '')}/")
+    body, gap = _either(bodies), "" if form.pattern is None else "SPACE? "
+    thinking = _either([f"thought {gap}{body}", *["thought_then_call calls"] * bool(tools.allowed)])
     may_begin = form.may_reason or "TEXT" in bodies
     start = thinking if form.reasons else _either([f"begun {thinking}", body]) if may_begin else body
     return "\n".join([f"start: {start}", *rules]) + _common_rules(form)

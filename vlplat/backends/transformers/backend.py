@@ -86,6 +86,8 @@ class TransformersBackend(SerialBackend):
                 f"transformers cannot load these {config.scheme} weights here: {error} The native backend "
                 "reads FP8, AWQ, GPTQ, W8A8 and W4A16, for the architectures that it runs."
             ) from error
+        if self._model.config.is_encoder_decoder:  # its answer does not go on from its prompt
+            self.supports -= {features.COMPLETIONS, "continue_final_message"}
         if device_specs.vision.dtype != dtype:
             self._model.get_encoder(modality="image").to(device_specs.vision.dtype)
         if config.adapter:
@@ -110,9 +112,12 @@ class TransformersBackend(SerialBackend):
             return torch.tensor([job.answer.finished], device=ids.device)
 
         assert isinstance(self.prompt_builder, ProcessorPromptBuilder)  # `refusal` saw to that
+        ids = torch.tensor([job.prompt.token_ids])
+        as_given = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        inputs = as_given if job.request.raw else self.prompt_builder.model_inputs(job.prompt)
         self._model.generate(
-            **to_device(self.prompt_builder.model_inputs(job.prompt), self._embeddings),
-            max_new_tokens=job.answer.max_tokens,
+            **to_device(inputs, self._embeddings),
+            max_new_tokens=max(1, job.answer.max_tokens),
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([finished]),
         )

@@ -133,7 +133,7 @@ def unpack_events(packed: bytes) -> Events:
 
 def _plain(event: Event) -> tuple[list[int], str, str] | None:
     """Where no token has a logprob, and none was held back."""
-    if type(event) is not Delta or event.calls or event.generated != event.tokens:
+    if type(event) is not Delta or event.calls or event.echo or event.generated != event.tokens:
         return None
     ids = [own.id for own in event.tokens if own.logprob is None and not (own.data or own.alternatives)]
     return (ids, event.text, event.reasoning) if len(ids) == len(event.tokens) else None

@@ -21,7 +21,7 @@ from vlplat.protocol.chat import CallPiece, ChatRequest, Delta, Token, TokenCoun
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.media import Seen
 
-_DONE = "data: [DONE]\n\n"
+DONE = "data: [DONE]\n\n"
 
 
 def chat_routes(service: ChatService) -> APIRouter:
@@ -49,6 +49,7 @@ class ChatDialect(Dialect):
     def __init__(self, request_id: str, body: ChatBody) -> None:
         self.model, self.is_streamed, self.n, self.boxes = body.model, body.stream, body.n, body.boxes
         self._id, self._body, self._created = request_id, body, int(time.time())
+        self.spellings = body.spellings
         self._around_text: list[tuple[str, str]] = []
 
     async def translate(self, fetch: Fetch) -> ChatRequest:
@@ -63,7 +64,7 @@ class ChatDialect(Dialect):
             "model": self.model,
             "object": "chat.completion",
             "choices": list(map(self._choice, outputs)),
-            "usage": _usage(outputs),
+            "usage": usage_of(outputs),
             "images": list(map(_shown, outputs[0].end.seen)),
         }
 
@@ -77,25 +78,27 @@ class ChatDialect(Dialect):
         if not (delta.reasoning or delta.calls or self._body.logprobs):
             return delta.text and json.dumps(delta.text).join(self._around_text[index])
         message: shapes.Said = {"reasoning_content": delta.reasoning} if delta.reasoning else {}
-        if delta.calls:
+        if delta.calls and self._body.functions:  # there is one call at most, so one piece
+            message["function_call"] = self._call(index, delta.calls[0])["function"]
+        elif delta.calls:
             message["tool_calls"] = [{"index": p.index, **self._call(index, p)} for p in delta.calls]
         if delta.text or not message:
             message["content"] = delta.text
         return self._delta_chunk(index, message, self._logprobs(delta.tokens))
 
     def stream_choice_end(self, output: ChoiceOutput) -> str:
-        chunk = self._chunk({**_ending(output), "delta": {}})
+        chunk = self._chunk({**self._ending(output), "delta": {}})
         if output.index == 0:
             chunk["images"] = list(map(_shown, output.end.seen))
         return sse_data(chunk)
 
     def stream_end(self, outputs: Sequence[ChoiceOutput]) -> str:
         if self._body.stream_options.include_usage:
-            return sse_data(self._chunk() | {"usage": _usage(outputs)}) + _DONE
-        return _DONE
+            return sse_data(self._chunk() | {"usage": usage_of(outputs)}) + DONE
+        return DONE
 
     def stream_error(self, error: VlplatError) -> str:
-        return sse_data(error_body(error)) + _DONE
+        return sse_data(error_body(error)) + DONE
 
     def _chunk(self, *choices: shapes.ChunkChoice) -> shapes.Chunk:
         return {
@@ -114,10 +117,17 @@ class ChatDialect(Dialect):
         message: shapes.Said = {"role": "assistant", "content": output.text}
         if output.reasoning:
             message["reasoning_content"] = output.reasoning
-        if output.calls:
-            message["tool_calls"] = [self._call(output.index, call) for call in output.calls]
+        if calls := [self._call(output.index, call) for call in output.calls]:
+            message |= (
+                {"function_call": calls[0]["function"]} if self._body.functions else {"tool_calls": calls}
+            )
             message["content"] = output.text or None
-        return {**_ending(output), "message": message, "logprobs": self._logprobs(output.tokens)}
+        return {**self._ending(output), "message": message, "logprobs": self._logprobs(output.tokens)}
+
+    def _ending(self, output: ChoiceOutput) -> shapes.ChoiceEnd:
+        is_older = output.end.reason == "tool_calls" and self._body.functions
+        reason: shapes.EndReason = "function_call" if is_older else output.end.reason
+        return {"index": output.index, "logprobs": None, "finish_reason": reason, **output.regions}
 
     def _call(self, choice: int, piece: CallPiece) -> shapes.MadeCall:
         if piece.name is None:
@@ -144,18 +154,20 @@ def _count_reply(count: TokenCount, context: int) -> object:
     ).model_dump()
 
 
-def _ending(output: ChoiceOutput) -> shapes.ChoiceEnd:
-    return {"index": output.index, "logprobs": None, "finish_reason": output.end.reason, **output.regions}
-
-
-def _usage(outputs: Sequence[ChoiceOutput]) -> shapes.Usage:
-    first, generated = outputs[0].end, sum(output.end.completion_tokens for output in outputs)
+def usage_of(outputs: Sequence[ChoiceOutput], choices_each: int | None = None) -> shapes.Usage:
+    """A prompt counts once, however many choices it has."""
+    ends = [output.end for output in outputs]
+    firsts = ends[:: choices_each or len(ends)]
+    prompt, generated = sum(end.prompt_tokens for end in firsts), sum(end.completion_tokens for end in ends)
     return {
-        "prompt_tokens": first.prompt_tokens,
+        "prompt_tokens": prompt,
         "completion_tokens": generated,
-        "total_tokens": first.prompt_tokens + generated,
-        "prompt_tokens_details": {"cached_tokens": first.cached_tokens, "image_tokens": first.image_tokens},
-        "completion_tokens_details": {"reasoning_tokens": sum(each.end.reasoning_tokens for each in outputs)},
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {
+            "cached_tokens": sum(end.cached_tokens for end in firsts),
+            "image_tokens": sum(end.image_tokens for end in firsts),
+        },
+        "completion_tokens_details": {"reasoning_tokens": sum(end.reasoning_tokens for end in ends)},
     }
 
 

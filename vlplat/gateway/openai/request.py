@@ -5,17 +5,17 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from vlplat.gateway.openai.decoding import DecodingBody, token_limit
 from vlplat.gateway.openai.parts import Fps, Part, PixelBounds
 from vlplat.gateway.openai.thinking import Budget, ThinkingConfig, with_one_spelling
-from vlplat.gateway.openai.tools import Call, ResponseFormat, ToolChoice, ToolSpec
+from vlplat.gateway.openai.tools import Call, Function, ToolChoice, ToolSpec
 from vlplat.gateway.outputs import BoxOptions
 from vlplat.gateway.validation import Body, parse_json
 from vlplat.protocol import limits
 from vlplat.protocol.chat import Json, ReasoningEffort
 
-TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
-Bias = Annotated[float, Field(ge=-100, le=100)]
-StopString = Annotated[str, Field(min_length=1, max_length=256)]
+FrameCount = Annotated[int, Field(ge=1, le=limits.FRAMES)]
+TokenLimit = Annotated[Annotated[int, Field(ge=1)] | None, token_limit(1)]
 
 
 class ChatMessage(Body):
@@ -76,64 +76,108 @@ def _thought_in(part: object) -> str | None:
     return None
 
 
-class StreamOptions(Body):
-    ignored = frozenset({"include_obfuscation"})
-    neutral: ClassVar = {"continuous_usage_stats": (False,)}
-
-    include_usage: bool = False
-
-
 class MediaDefaults(PixelBounds):
-    neutral: ClassVar = {"do_sample_frames": (True,)}
+    """As transformers' processors take them."""
+
+    ignored = frozenset({"use_fast"})
+    neutral: ClassVar = {
+        **dict.fromkeys(
+            ("do_sample_frames", "do_resize", "do_rescale", "do_normalize", "do_convert_rgb"), (True,)
+        ),
+        **dict.fromkeys(("do_pan_and_scan", "use_audio_in_video"), (False,)),
+    }
+    equivalents: ClassVar = {
+        **dict.fromkeys(
+            ("max_soft_tokens", "max_dynamic_patch", "max_patches", "num_crops"), "max_image_tokens"
+        ),
+        **dict.fromkeys(("total_pixels", "max_num_tiles"), "max_image_tokens"),
+        **dict.fromkeys(("do_image_splitting", "crop_to_patches"), "image_url.detail"),
+        **dict.fromkeys(("size", "images_kwargs", "videos_kwargs"), "max_pixels"),
+        "do_resize": "image_url.resized_width",
+        "do_sample_frames": "a list of frames in video_url",
+        "max_frames": "num_frames",
+    }
 
     fps: Fps | None = None
+    num_frames: FrameCount | None = Field(None, description="Frames to sample from each video.")
+
+    @classmethod
+    def normalize(cls, data: Json) -> Json:
+        size = data.get("size")
+        # Qwen's processors count pixels in this pair. Others give one of the two, and mean a side by it.
+        if isinstance(size, dict) and set(size) == {"shortest_edge", "longest_edge"}:
+            data = {"min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]} | data
+            del data["size"]
+        return data
+
+    @model_validator(mode="after")
+    def _has_one_rate(self) -> Self:
+        if self.fps and self.num_frames:
+            raise ValueError("give fps or num_frames, not both")
+        return self
 
 
-class ChatBody(Body):
-    ignored = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prediction"}
+class VideoReading(Body):
+    ignored = frozenset({"video_backend"})
+    neutral: ClassVar = {"num_frames": (-1,), "fps": (-1,)}  # vLLM then leaves the sampling to the model
+
+    fps: Fps | None = None
+    num_frames: FrameCount | None = Field(None, description="The most frames to sample from each video.")
+
+
+class ImageReading(Body):
+    neutral: ClassVar = {"rgba_background_color": ([255, 255, 255],)}
+
+
+class MediaReading(Body):
+    """vLLM's media_io_kwargs."""
+
+    image: ImageReading = ImageReading()
+    video: VideoReading = VideoReading()
+
+
+class ChatBody(DecodingBody):
+    ignored = DecodingBody.ignored | (
+        {"metadata", "store", "service_tier", "safety_identifier", "prediction"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
-    neutral: ClassVar = {
+    neutral: ClassVar = DecodingBody.neutral | {
         "modalities": (["text"],),
-        "functions": ([],),
-        "best_of": (1,),
         "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-        "skip_special_tokens": (True,),
+        "add_special_tokens": (False,),
         "echo": (False,),
         "verbosity": ("medium",),
         "include_reasoning": (True,),
         "separate_reasoning": (True,),
         "stream_reasoning": (True,),
     }
+    equivalents: ClassVar = DecodingBody.equivalents | {
+        **dict.fromkeys(("prompt", "echo"), "/v1/completions"),
+        "add_generation_prompt": "continue_final_message",
+        "chat_template": "--chat-template",
+        "reasoning": "reasoning_effort",
+        "system": "messages",
+        "input": "messages",
+    }
 
-    model: str
     messages: list[ChatMessage] = Field(min_length=1)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    n: int = Field(default=1, ge=1, le=limits.CHOICES)
-    max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: TokenLimit = None
+    max_completion_tokens: TokenLimit = None
     max_image_tokens: int | None = Field(None, ge=1, description="Shared by all images, pages and frames.")
     mm_processor_kwargs: MediaDefaults = Field(MediaDefaults(), description="For parts that do not say.")
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1)
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
-    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
-    logit_bias: dict[TokenId, Bias] = Field(default_factory=dict)
-    seed: int | None = None
-    stop: list[StopString] = Field(default_factory=list, max_length=64)
-    ignore_eos: bool = False
+    media_io_kwargs: MediaReading = Field(MediaReading(), description="For videos that do not say.")
+    continue_final_message: bool = Field(False, description="Go on from the last message, the assistant's.")
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
-    response_format: ResponseFormat = ResponseFormat(type="text")
     tools: list[ToolSpec] = Field(default_factory=list, max_length=limits.TOOLS)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
+    functions: list[Function] = Field(
+        default_factory=list,
+        max_length=limits.TOOLS,
+        description="The older tools. A call comes as function_call.",
+    )
+    function_call: ToolChoice | None = None
     chat_template_kwargs: Json = Field(default_factory=dict, max_length=64)
     enable_thinking: bool | None = Field(None, description="The same as in chat_template_kwargs.")
     reasoning_effort: Literal["none", ReasoningEffort] | None = Field(
@@ -157,13 +201,16 @@ class ChatBody(Body):
         if beside := {name: data.pop(name) for name in ("min_pixels", "max_pixels") if name in data}:
             given = data.get("mm_processor_kwargs", {})
             data["mm_processor_kwargs"] = beside | given if isinstance(given, dict) else given
-        return with_one_spelling(data)
+        if data.get("continue_final_message") is True and data.get("add_generation_prompt") is False:
+            del data["add_generation_prompt"]
+        return with_one_spelling(super().normalize(data))
 
-    @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
+    @field_validator(
+        "function_call", mode="before", json_schema_input_type=Literal["none", "auto"] | Function
+    )
     @classmethod
-    def _as_list(cls, value: object) -> object:
-        given = [value] if isinstance(value, str) else value
-        return [text for text in given if text != ""] if isinstance(given, list) else given  # forms send ""
+    def _as_choice(cls, value: object) -> object:
+        return {"type": value} if isinstance(value, str) else {"function": value}
 
     @field_validator(
         "tool_choice", mode="before", json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice

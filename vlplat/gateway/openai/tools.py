@@ -51,7 +51,13 @@ def _constraining(schema: Json) -> Json:
 Schema = Annotated[Json, AfterValidator(_bounded)]
 
 
+def answer_schema(schema: Json) -> Json:
+    return _constraining(_unwrapped(schema))
+
+
 class Function(Body):
+    ignored = frozenset({"type"})  # clients repeat the tool's here
+
     name: Name
     description: str | None = None
     parameters: Schema | None = None
@@ -85,7 +91,7 @@ class ToolChoice(Body):
 
 
 class CalledFunction(Body):
-    ignored = frozenset({"parsed_arguments"})
+    ignored = frozenset({"parsed_arguments", "type"})
 
     name: Name
     arguments: Json = Field(
@@ -119,9 +125,7 @@ class Call(Body):
 class NamedSchema(Body):
     ignored = frozenset({"name", "description", "strict"})  # it is always strict
 
-    schema_: Annotated[Schema, AfterValidator(_unwrapped), AfterValidator(_constraining)] = Field(
-        alias="schema"
-    )
+    schema_: Annotated[Schema, AfterValidator(answer_schema)] = Field(alias="schema")
 
 
 class ResponseFormat(Body):

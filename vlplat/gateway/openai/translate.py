@@ -1,16 +1,17 @@
 """OpenAI's chat request, translated to ours, with its files fetched."""
 
 import hashlib
-import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from vlplat.gateway.dialect import Fetch
+from vlplat.gateway.openai.decoding import check_ending
 from vlplat.gateway.openai.parts import File, ImageUrl, Part, VideoUrl, page_ranges
-from vlplat.gateway.openai.request import ChatBody, ChatMessage, MediaDefaults
-from vlplat.gateway.openai.tools import read_tools
+from vlplat.gateway.openai.request import ChatBody, ChatMessage
+from vlplat.gateway.openai.tools import ToolSpec, read_tools
 from vlplat.protocol import formats
-from vlplat.protocol.chat import ChatRequest, Json, Message, Sampling, ToolCall
+from vlplat.protocol.chat import ChatRequest, Json, Message, ToolCall, Tools
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.media import ImagePart, MediaFile, MediaPart, Sizing, VideoPart
 
@@ -28,42 +29,43 @@ async def translate(
     """Other dialects rewrite their bodies as chat's and come here, so that all give the same prompt."""
     if body.top_logprobs and not body.logprobs:
         raise VlplatError('top_logprobs needs "logprobs": true.', param="top_logprobs")
-    tools = read_tools(body.tools, body.tool_choice, body.parallel_tool_calls)
-    schema = body.response_format.of_content
-    if body.ignore_eos and (tools.allowed or schema is not None):
-        raise VlplatError("ignore_eos goes with neither tools nor JSON. Leave it out.", param="ignore_eos")
+    request = body.bare_request(request_id, body.max_completion_tokens or body.max_tokens)
+    request = replace(request, tools=_tools(body))
+    check_ending(request)
+    if request.pattern is not None and request.tools.allowed:
+        message = "A regular expression or a choice leaves no room for a tool call. Give it as a JSON schema."
+        raise VlplatError(message, param="structured_outputs")
+    if body.continue_final_message and (
+        body.messages[-1].role != "assistant" or body.messages[-1].tool_calls
+    ):
+        message = "continue_final_message goes on from the assistant's text. End the messages with that."
+        raise VlplatError(message, param="continue_final_message")
     files = await fetch(_urls(body.messages, param_of))
     variables, effort = _template_variables(body), body.reasoning_effort
     is_thinking_off = variables.get("enable_thinking", variables.get("thinking")) is False
-    sampling = Sampling(
-        seed=secrets.randbits(63) if body.seed is None else body.seed,
-        temperature=body.temperature,
-        top_p=body.top_p,
-        top_k=body.top_k,
-        min_p=body.min_p,
-        repetition_penalty=body.repetition_penalty,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
-    )
-    return ChatRequest(
-        id=request_id,
+    return replace(
+        request,
         messages=tuple(
-            _message(body.messages[index], index, files, body.mm_processor_kwargs, param_of)
-            for index in _order(body.messages)
+            _message(body.messages[index], index, files, body, param_of) for index in _order(body.messages)
         ),
-        sampling=sampling,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
         max_image_tokens=body.max_image_tokens,
-        stop=tuple(body.stop),
-        ignore_eos=body.ignore_eos,
         top_logprobs=body.top_logprobs if body.logprobs else None,
-        schema=schema,
-        tools=tools,
+        continue_final_message=body.continue_final_message,
         template_variables=variables,
         reasoning_effort=None if effort == "none" or is_thinking_off else effort,
         thinking_budget=None if body.thinking_budget == -1 else body.thinking_budget,
     )
+
+
+def _tools(body: ChatBody) -> Tools:
+    choice = body.function_call or body.tool_choice
+    if not body.functions:
+        return read_tools(body.tools, choice, body.parallel_tool_calls)
+    if body.tools:
+        raise VlplatError(
+            "The request has both tools and functions. List them all in tools.", param="functions"
+        )
+    return read_tools([ToolSpec(function=function) for function in body.functions], choice, several=False)
 
 
 def _order(messages: Sequence[ChatMessage]) -> list[int]:
@@ -101,11 +103,11 @@ def _message(
     message: ChatMessage,
     index: int,
     files: Mapping[str, MediaFile],
-    defaults: MediaDefaults,
+    body: ChatBody,
     param_of: PartParam,
 ) -> Message:
     def convert(part: Part, param: str) -> str | MediaPart:
-        return _media(part.source, param, files, defaults) if part.source else part.text or ""
+        return _media(part.source, param, files, body) if part.source else part.text or ""
 
     return Message(
         "system" if message.role == "developer" else message.role,
@@ -116,8 +118,9 @@ def _message(
 
 
 def _media(
-    source: ImageUrl | File | VideoUrl, param: str, files: Mapping[str, MediaFile], defaults: MediaDefaults
+    source: ImageUrl | File | VideoUrl, param: str, files: Mapping[str, MediaFile], body: ChatBody
 ) -> MediaPart:
+    defaults, reading = body.mm_processor_kwargs, body.media_io_kwargs.video
     width, height = source.resized_width, source.resized_height
     exact = (width, height) if width and height else None
     least = defaults.min_pixels if source.min_pixels is None else source.min_pixels
@@ -132,9 +135,12 @@ def _media(
     file = files[param]
     if isinstance(source, ImageUrl) or (isinstance(source, File) and not _is_video(source, file)):
         return ImagePart(**vars(file), sizing=sizing, pages=page_ranges(source.pages))
-    fps = None if source.nframes else source.fps or defaults.fps
-    start, end = source.video_start, source.video_end
-    return VideoPart(**vars(file), sizing=sizing, fps=fps, frames=source.nframes, start=start, end=end)
+    video = VideoPart(**vars(file), sizing=sizing, start=source.video_start, end=source.video_end)
+    if source.fps or source.nframes:
+        return replace(video, fps=source.fps, frames=source.nframes)
+    if defaults.num_frames:
+        return replace(video, frames=min(defaults.num_frames, reading.num_frames or defaults.num_frames))
+    return replace(video, fps=defaults.fps or reading.fps, frames=reading.num_frames)
 
 
 def _is_video(source: File, file: MediaFile) -> bool:

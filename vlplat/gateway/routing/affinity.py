@@ -20,6 +20,8 @@ def cache_keys(request: ChatRequest) -> list[bytes]:
         digest.update(repr((message.role, text)).encode(errors="replace"))
         if message.role != "system" or sum(map(len, text)) > _LONG_SYSTEM_TEXT:
             prefixes.append(digest.digest())
+    if request.raw and len(first := request.raw.prompts[0]) > _LONG_SYSTEM_TEXT:
+        prefixes.append(hashlib.blake2b(repr(first[:_LONG_SYSTEM_TEXT]).encode(), digest_size=12).digest())
     images = [bytes.fromhex(image.digest[:24]) for image in request.media]
     return [*reversed(prefixes[-_KEYS_OF_A_KIND:]), *images[1:_KEYS_OF_A_KIND], *(images or prefixes)[:1]]
 

@@ -115,16 +115,32 @@ class PromptBuilder(ABC):
         else:
             turns = self.turns(request.messages)
         thinking, markers = read_thinking(self.template, request), self.template.markers
-        text = self.template.render(turns, tools, disarmed(thinking.variables, disarm))
+        variables, budget = disarmed(thinking.variables, disarm), thinking.budget
+        form = OutputFormat(
+            False, False, request.schema, request.tools, syntax, markers, budget, request.pattern
+        )
+        if request.continue_final_message:
+            text = self.template.render_unfinished(turns, tools, variables)
+            own = flatten(turns[-1].parts, self.image_text)
+            reasons = own.rfind(markers.start) > own.rfind(markers.end)
+            return text, replace(form, reasons=reasons, continues=True)
+        text = self.template.render(turns, tools, variables)
         reasons = text.rstrip().endswith(markers.start)
         if reasons and thinking.is_asked is False:  # this template has no switch
             text, reasons = f"{text}\n{markers.end}\n\n", False
         if thinking.is_asked and not reasons and "enable_thinking" not in thinking.variables:
             raise unread("enable_thinking")
         may_reason = thinking.is_known and not text.rstrip().endswith(markers.end)
-        return text, OutputFormat(
-            reasons, may_reason, request.schema, request.tools, syntax, markers, thinking.budget
-        )
+        return text, replace(form, reasons=reasons, may_reason=may_reason)
+
+    def raw_prompt(self, given: str | Sequence[int], add_special_tokens: bool) -> Prompt:
+        """Whoever writes a whole prompt writes its template too, so here control tokens are read as such."""
+        if isinstance(given, str):
+            return Prompt(
+                given, self.tokenizer.encode(given, add_special_tokens and self._wants_bos(given)), ()
+            )
+        text = b"".join(map(self.vocabulary.token_bytes, given)).decode(errors="replace")
+        return Prompt(text, list(given), ())
 
     def prompt(self, text: str, images: Sequence[PromptImage]) -> Prompt:
         """`text` comes from `render`."""

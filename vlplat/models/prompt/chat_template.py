@@ -17,6 +17,7 @@ from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import VlplatError, launch_error
 
 _QUESTION, _ANSWER, _OTHER = "vlplat-question", "vlplat-answer", "vlplat-other"
+_CUT = "vlplat-cut"
 _THINKING = ("enable_thinking", "thinking")
 # What we give a template, and the arguments of transformers' renderer.
 _RESERVED = {"messages", "tools", "documents", "add_generation_prompt", "chat_template", "conversations"}
@@ -108,6 +109,20 @@ class ChatTemplate:
             raise VlplatError(
                 f"The model's chat template refuses these messages: {error}", param="messages"
             ) from error
+
+    def render_unfinished(self, turns: Sequence[Turn], tools: Sequence[Json], variables: Json) -> str:
+        """Up to the end of the last turn's text, which the model goes on from."""
+        *before, last = turns
+        if last.role == "assistant" and isinstance(ending := last.parts[-1], str):
+            marked = [*before, Turn(last.role, [*last.parts[:-1], ending + _CUT], last.fields)]
+            text = self.render(marked, tools, variables | {"add_generation_prompt": False})
+            if _CUT in text:
+                return text.rpartition(_CUT)[0]
+        raise VlplatError(
+            "The model's chat template does not end on the last message's text, so it cannot be continued. "
+            "End with an assistant message of text alone.",
+            param="continue_final_message",
+        )
 
     def after_answer(self) -> str:
         """What the template writes when the assistant has spoken, which is what a model learns to end on."""

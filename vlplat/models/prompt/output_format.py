@@ -26,7 +26,15 @@ class OutputFormat:
     syntax: ToolSyntax = JSON_CALLS
     markers: ReasoningMarkers = THINK_TAGS
     thinking_budget: int | None = None
+    pattern: str | None = None
+    continues: bool = False  # the prompt ends within a text, so even a space that comes first counts
+
+    @property
+    def is_verbatim(self) -> bool:
+        """All that the model writes is content."""
+        has_others = self.reasons or self.may_reason or self.tools.allowed
+        return (self.continues or self.pattern is not None) and not has_others
 
     @property
     def is_constrained(self) -> bool:
-        return self.schema is not None or bool(self.tools.allowed)
+        return self.schema is not None or self.pattern is not None or bool(self.tools.allowed)

@@ -7,6 +7,8 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from vlplat.protocol.chat import FinishReason
 
+EndReason = Literal[FinishReason, "function_call"]
+
 
 class Alternative(TypedDict):
     token: str
@@ -41,6 +43,7 @@ class Said(TypedDict, total=False):
     content: str | None
     reasoning_content: str
     tool_calls: list[MadeCall]
+    function_call: FunctionText  # in their place, where the request has `functions`
 
 
 class Box(TypedDict):
@@ -65,7 +68,7 @@ class Marks(TypedDict, total=False):
 class ChoiceEnd(Marks):
     index: int
     logprobs: Logprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: EndReason | None
 
 
 class Choice(ChoiceEnd):
@@ -130,6 +133,30 @@ class Chunk(Head):
     choices: list[ChunkChoice]
     usage: NotRequired[Usage]
     images: NotRequired[list[ShownImage]]
+
+
+class TextLogprobs(TypedDict):
+    """Each list has an item for each token. A prompt's first token has no logprob."""
+
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TextChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class TextCompletion(Head):
+    """A whole reply of /v1/completions, or the data of one of its events."""
+
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+    usage: NotRequired[Usage]
 
 
 class Count(BaseModel):

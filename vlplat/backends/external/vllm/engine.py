@@ -75,6 +75,7 @@ class Vllm(ExternalBackend):
         "dtype",
         "tp",
         "engine_python",
+        *("min_tokens", "stop_token_ids", "bad_words"),
     }
     parts_reasoning, ends_at_context = False, True
     kernels = "vLLM"
@@ -143,7 +144,12 @@ class Vllm(ExternalBackend):
         return MAX_RUNNING
 
     def own_fields(self, request: ChatRequest, sampling: Sampling) -> Json:
-        return {
+        asked = {
+            "min_tokens": min(request.min_tokens, request.max_tokens or request.min_tokens),
+            "stop_token_ids": list(request.stop_token_ids),
+            "bad_words": list(request.bad_words),
+        }
+        return {name: value for name, value in asked.items() if value} | {
             "repetition_penalty": sampling.repetition_penalty or 1.0,
             "skip_special_tokens": not self._shows_special_tokens,
             "spaces_between_special_tokens": False,
