@@ -121,7 +121,7 @@ export default {
   send_fewer_images: "请减少图片或页数，或设置 max_image_tokens 或 \"detail\": \"low\"",
   too_many_characters: "消息共有 {characters} 个字符，任何上下文都容纳不下",
   send_less_text: "请减少文字",
-  unknown_token_id: "{field} 指定了 token {token}，而 {model} 只有 {count} 个",
+  logit_bias_unknown_token: "{field} 指定了 token {token}，而 {model} 只有 {vocabulary_size} 个",
   prompt_has_no_tokens: "提示词不含任何 token",
   send_some_text: "请发送一些文本",
   prompt_has_placeholder: "提示词中含有图片占位符",
