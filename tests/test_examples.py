@@ -60,7 +60,7 @@ def test_readme(run):
 
 
 def test_api_page(run):
-    [code] = [code for language, code in examples("docs/api.md") if language == "python"]
+    code = "".join(code for language, code in examples("docs/api.md") if language == "python")
     endpoint = run("sh", "vlplat launch --model qwen-vl >&2; echo $VLPLAT_ENDPOINT").strip()
     assert run("python", code.replace("http://127.0.0.1:9997", endpoint)).strip()
 

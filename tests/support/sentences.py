@@ -59,6 +59,7 @@ NOT_MESSAGES = (
     "call: ",
     "compiled {}",
     "data: ",
+    "event: ",
     "import sysconfig",
     "not enough memory",
     "out of memory",

@@ -14,6 +14,7 @@ from vlplat.gateway.metrics import Metrics
 from vlplat.gateway.middleware import RequestMiddleware
 from vlplat.gateway.openai.chat import chat_routes
 from vlplat.gateway.openai.completions import completion_routes
+from vlplat.gateway.openai.responses.dialect import response_routes
 from vlplat.gateway.openapi import describe
 from vlplat.gateway.phrased import PhrasedResponse
 from vlplat.gateway.routes.dashboard import dashboard_routes
@@ -24,7 +25,7 @@ from vlplat.gateway.routes.operations import RpcEndpoint, operation_routes
 from vlplat.gateway.routing.router import Router
 from vlplat.media.fetch import Fetcher
 
-DIALECT_ROUTES = [chat_routes, completion_routes]
+DIALECT_ROUTES = [chat_routes, response_routes, completion_routes]
 
 
 def create_app(

@@ -62,6 +62,8 @@ class ChatService:
         except VlplatError as refusal:
             model = self.metrics.label(getattr(request.state, "model", ""))
             self.metrics.requests.labels(model, refusal.code).inc()
+            if refusal.code == "unsupported_parameter":  # it names what the client wrote
+                raise
             raise in_own_words(refusal, dialect) from None
 
 

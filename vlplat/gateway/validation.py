@@ -4,10 +4,10 @@ import asyncio
 import json
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, GetJsonSchemaHandler, model_validator
 from pydantic_core import PydanticCustomError
 from starlette.datastructures import State
 
@@ -57,6 +57,28 @@ class Body(BaseModel):
         }
         properties |= {name: {"enum": list(values)} for name, values in cls.neutral.items()}
         return schema
+
+
+def by_type(union: Any, default: str) -> BeforeValidator:
+    """Reads an object as the member that its `type` names. A member whose `type` is any text takes the rest.
+
+    A discriminated union would put the member's name in an error's path, where the body has no such field.
+    """
+    members = get_args(union)
+    kinds = {
+        kind: member
+        for member in members
+        for kind in get_args(member.model_fields["type"].annotation) or [None]
+    }
+
+    def read(value: object) -> object:
+        given = value.get("type") if isinstance(value, dict) else None
+        kind = default if given is None else given
+        if not isinstance(kind, str) or not (member := kinds.get(kind, kinds.get(None))):
+            raise ValueError(f"its type must be one of {', '.join(filter(None, kinds))}")
+        return member.model_validate(value)
+
+    return BeforeValidator(read)
 
 
 async def read_body(request: Request, model: type[Model]) -> Model:

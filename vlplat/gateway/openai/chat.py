@@ -65,7 +65,7 @@ class ChatDialect(Dialect):
             "object": "chat.completion",
             "choices": list(map(self._choice, outputs)),
             "usage": usage_of(outputs),
-            "images": list(map(_shown, outputs[0].end.seen)),
+            "images": list(map(shown_image, outputs[0].end.seen)),
         }
 
     def stream_start(self) -> str:
@@ -89,7 +89,7 @@ class ChatDialect(Dialect):
     def stream_choice_end(self, output: ChoiceOutput) -> str:
         chunk = self._chunk({**self._ending(output), "delta": {}})
         if output.index == 0:
-            chunk["images"] = list(map(_shown, output.end.seen))
+            chunk["images"] = list(map(shown_image, output.end.seen))
         return sse_data(chunk)
 
     def stream_end(self, outputs: Sequence[ChoiceOutput]) -> str:
@@ -139,9 +139,7 @@ class ChatDialect(Dialect):
         }
 
     def _logprobs(self, tokens: Iterable[Token]) -> shapes.Logprobs | None:
-        if not self._body.logprobs:
-            return None
-        return {"content": [{**_token(t), "top_logprobs": list(map(_token, t.alternatives))} for t in tokens]}
+        return {"content": token_logprobs(tokens)} if self._body.logprobs else None
 
 
 def _count_reply(count: TokenCount, context: int) -> object:
@@ -150,7 +148,7 @@ def _count_reply(count: TokenCount, context: int) -> object:
         image_tokens=count.image_tokens,
         context_length=context,
         fits=count.prompt_tokens < context,
-        images=list(map(_shown, count.seen)),
+        images=list(map(shown_image, count.seen)),
     ).model_dump()
 
 
@@ -171,6 +169,10 @@ def usage_of(outputs: Sequence[ChoiceOutput], choices_each: int | None = None) -
     }
 
 
+def token_logprobs(tokens: Iterable[Token]) -> list[shapes.TokenLogprob]:
+    return [{**_token(token), "top_logprobs": list(map(_token, token.alternatives))} for token in tokens]
+
+
 def _token(token: Token) -> shapes.Alternative:
     return {"token": token.data.decode(errors="replace"), "logprob": token.logprob, "bytes": list(token.data)}
 
@@ -179,7 +181,7 @@ def _dimensions(size: Sequence[int]) -> shapes.Dimensions:
     return {"width": size[0], "height": size[1]}
 
 
-def _shown(seen: Seen) -> shapes.ShownImage:
+def shown_image(seen: Seen) -> shapes.ShownImage:
     shown = shapes.ShownImage(
         part=seen.param,
         original_size=_dimensions(seen.original_size),

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
 
 from vlplat.gateway.validation import Body, parse_json
 from vlplat.protocol import limits
@@ -69,6 +69,15 @@ class ToolSpec(Body):
 
     type: Literal["function"] = "function"
     function: Function
+    _param: str | None = PrivateAttr(None)
+
+    def at(self, param: str) -> Self:
+        """For a dialect that lists it at another place than chat would."""
+        self._param = param
+        return self
+
+    def param(self, index: int) -> str:
+        return self._param or f"tools[{index}]"
 
 
 class AllowedTools(Body):
@@ -153,8 +162,8 @@ class ResponseFormat(Body):
 
 def read_tools(specs: list[ToolSpec], choice: ToolChoice, several: bool) -> Tools:
     tools: dict[str, Tool] = {}
-    for index, function in enumerate(spec.function for spec in specs):
-        param = f"tools[{index}]"
+    for index, spec in enumerate(specs):
+        function, param = spec.function, spec.param(index)
         if function.name in tools:
             raise VlplatError(f"Two tools are named {function.name}. Rename one.", param=param)
         schema = function.parameters or {"type": "object", "properties": {}, "additionalProperties": False}
