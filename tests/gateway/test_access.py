@@ -42,7 +42,7 @@ def test_stored_keys_have_roles_reach_every_gateway_and_outlive_the_server(tmp_p
             assert role or path in ("/health", "/ready", "/v1/cluster/auth")
             assert (status(None, method, path) == 401) == bool(role), path
             assert (status(chat, method, path) == 403) == (role == "admin"), path
-            assert role == "admin" or method == "get" or path.startswith("/v1/chat/")
+            assert role == "admin" or method == "get" or path.startswith(("/v1/chat/", "/v1/messages"))
         assert (status(admin, "GET", "/v1/workers"), status(None, "GET", "/docs")) == (200, 401)
         for method, path, *expected in [  # no routes: with no key, a chat key and an admin's
             ("GET", "/v1/absent", 401, 403, 404),

@@ -5,7 +5,9 @@ import signal
 import subprocess
 import sys
 
+import anthropic
 import pytest
+from anthropic.types import ErrorResponse
 
 from tests.support import plain_dialect, weightless
 from tests.support.cluster import Cluster, send
@@ -100,3 +102,18 @@ def test_error_before_its_route_runs_has_its_shape(cluster):
     assert http.post("/plain", headers=wrong).json() == {"problem": "invalid_api_key", "at": None}
     assert http.get("/plain").json() == {"problem": "unknown_route", "at": None}
     assert http.post("/v1/chat/completions", headers=wrong).json()["error"]["code"] == "invalid_api_key"
+
+
+def test_anthropics_client_sends_its_key_in_its_own_header_and_reads_the_refusals(cluster):
+    def count(key, model="m"):
+        with anthropic.Anthropic(base_url=cluster.site.url, api_key=key) as client:
+            return client.messages.count_tokens(model=model, messages=[{"role": "user", "content": "Hi"}])
+
+    assert count("sesame").input_tokens == 1
+    for bearer, own, status in (("no", "sesame", 200), ("sesame", "no", 200), ("no", "", 401)):
+        headers = {"Authorization": f"Bearer {bearer}", "x-api-key": own}
+        assert cluster.site.http.get("/v1/models", headers=headers).status_code == status
+    for arguments, kind in ((["no"], "authentication_error"), (["sesame", "absent"], "not_found_error")):
+        with pytest.raises(anthropic.APIStatusError) as refused:
+            count(*arguments)
+        assert ErrorResponse.model_validate(refused.value.body).error.type == kind

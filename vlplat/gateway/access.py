@@ -84,10 +84,15 @@ class Access:
             return None
         if requires.asks_for_key and self.needs_key:
             return None
-        given = hash_key(_key_in(headers, requires.takes_password))
-        if given != self._own_key and not self._table.is_known:  # if the keys cannot be had, nobody is let in
+        # Anthropic's clients send the second, and some send a stand-in in whichever they do not use.
+        keys = _key_in(headers, requires.takes_password), headers.get("x-api-key", "").encode("latin-1")
+        given = list(map(hash_key, keys))
+        if (
+            self._own_key not in given and not self._table.is_known
+        ):  # with no keys to be had, nobody is let in
             await self._table.refresh()
-        role = "admin" if given == self._own_key else self._table.keys.get(given)
+        roles = filter(None, map(self._table.keys.get, given))
+        role = "admin" if self._own_key in given else next(roles, None)
         if not self.needs_key:
             _check_origin(headers)
             return "admin"

@@ -8,6 +8,7 @@ from fastapi.routing import APIRoute
 
 from vlplat.cluster.supervisor.connection import SupervisorConnection
 from vlplat.gateway.access import Access, declared_by
+from vlplat.gateway.anthropic.messages import messages_routes
 from vlplat.gateway.chat import ChatService
 from vlplat.gateway.errors import handle_errors
 from vlplat.gateway.metrics import Metrics
@@ -25,7 +26,7 @@ from vlplat.gateway.routes.operations import RpcEndpoint, operation_routes
 from vlplat.gateway.routing.router import Router
 from vlplat.media.fetch import Fetcher
 
-DIALECT_ROUTES = [chat_routes, response_routes, completion_routes]
+DIALECT_ROUTES = [chat_routes, response_routes, completion_routes, messages_routes]
 
 
 def create_app(

@@ -33,12 +33,13 @@ class RequestMiddleware:
         requires, state = requirements_for(scope, self._routes), scope.setdefault("state", {})
         state["error_body"] = requires.dialect.error_body if requires.dialect else error_body
         state["id"] = f"{requires.dialect.id_prefix if requires.dialect else 'req'}-{uuid.uuid4().hex}"
-        given = dict(scope["headers"]).get(_ID_HEADER, b"")
+        given = (asked := dict(scope["headers"])).get(_ID_HEADER, b"")
         header = _ID_HEADER, given if _USABLE_ID.fullmatch(given) else state["id"].encode()
+        ids = [header, (b"request-id", header[1])] if b"anthropic-version" in asked else [header]
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message = {**message, "headers": [*message.get("headers", ()), header]}
+                message = {**message, "headers": [*message.get("headers", ()), *ids]}
             await send(message)
 
         try:

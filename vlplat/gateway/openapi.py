@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, get_type_hints
 
 from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
@@ -33,17 +33,22 @@ def streams(data: object) -> Json:
 def describe(routes: Sequence[APIRoute]) -> Json:
     spec = get_openapi(title="vlplat", version=version("vlplat"), description=_ABOUT, routes=routes)
     components = spec["components"]
-    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-    components["schemas"]["Error"] = _schema(Error)
-    content = {"application/json": {"schema": {"$ref": _REF.format(model="Error")}}}
-    failure = {"description": "An error", "content": content}
+    components["securitySchemes"] = {
+        "key": {"type": "http", "scheme": "bearer"},
+        "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+    }
     for route in (route for route in routes if route.include_in_schema):
+        dialect = declared_by(route).dialect
+        error = get_type_hints(dialect.error_body)["return"] if dialect else Error
+        components["schemas"][error.__name__] = _schema(error)
+        content = {"application/json": {"schema": {"$ref": _REF.format(model=error.__name__)}}}
+        failure = {"description": "An error", "content": content}
         for method in route.methods or ():
             operation = spec["paths"][route.path_format][method.lower()]
             operation["responses"].pop("422", None)  # FastAPI's own shape, which is never sent
             operation["responses"] |= {"4XX": failure, "5XX": failure}
             if role := declared_by(route).role:
-                operation |= {"security": [{"key": []}, {}], "x-role": role}
+                operation |= {"security": [{"key": []}, {"x-api-key": []}, {}], "x-role": role}
     for name in ("HTTPValidationError", "ValidationError"):
         components["schemas"].pop(name, None)
     for model in TEXT_FIELDS:

@@ -90,6 +90,7 @@ class ChatRequest:
     generated: tuple["Token", ...] = ()  # by a replica that was lost; the answer goes on from them
     reasoning_effort: ReasoningEffort | None = None  # never beside an enable_thinking that is false
     thinking_budget: int | None = None  # the tokens after which a thought is closed
+    prefers_thinking: bool = False  # it is turned on where it can be, and no model refuses it
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
     bad_words: tuple[str, ...] = ()

@@ -76,6 +76,11 @@ def _thought_in(part: object) -> str | None:
     return None
 
 
+def check_part_count(count: int) -> None:
+    if count > limits.PARTS:
+        raise limits.over_limit(f"The request has more than {limits.PARTS:,} messages and parts. Send fewer.")
+
+
 class MediaDefaults(PixelBounds):
     """As transformers' processors take them."""
 
@@ -193,11 +198,7 @@ class ChatBody(DecodingBody):
     def normalize(cls, data: Json) -> Json:
         if isinstance(messages := data.get("messages"), list):
             contents = (message.get("content") for message in messages if isinstance(message, dict))
-            count = len(messages) + sum(len(parts) for parts in contents if isinstance(parts, list))
-            if count > limits.PARTS:
-                raise limits.over_limit(
-                    f"The request has more than {limits.PARTS:,} messages and parts. Send fewer."
-                )
+            check_part_count(len(messages) + sum(len(parts) for parts in contents if isinstance(parts, list)))
         if beside := {name: data.pop(name) for name in ("min_pixels", "max_pixels") if name in data}:
             given = data.get("mm_processor_kwargs", {})
             data["mm_processor_kwargs"] = beside | given if isinstance(given, dict) else given

@@ -51,7 +51,7 @@ _PAGE = """<!doctype html>
   {% if o.requestBody %}<h4>Body</h4>{{ fields(o.requestBody.content["application/json"].schema) }}{% endif %}
   {% for type, reply in o.responses["200"].content.items() %}
     <h4>Reply, as {{ type }}</h4>{{ fields(reply.get("x-event-data", reply.schema)) }}
-  {% endfor %}<p>Or an <a href="#Error">Error</a>.
+  {% endfor %}<p>Or an error: {{ kind(o.responses["4XX"].content["application/json"].schema) }}
 </details>{% endfor %}{% endfor %}
 <h2>Types</h2>
 {% for name, s in components.schemas | dictsort %}

@@ -35,10 +35,10 @@ def read_thinking(template: ChatTemplate, request: ChatRequest) -> Thinking:
     implied: Json = {
         name: value for name, value in hints.items() if value is not None and template.reads(name)
     }
-    if effort and template.has_thinking_switch:
+    if (effort or request.prefers_thinking) and template.has_thinking_switch:
         implied["enable_thinking"] = True
     if effort and "reasoning_effort" not in implied:
-        if not (is_known or template.has_thinking_switch):
+        if not (is_known or template.has_thinking_switch or request.prefers_thinking):
             message = "This model does not think, so it has no use for reasoning_effort. Leave it out."
             raise VlplatError(message, 400, "unsupported_parameter", "reasoning_effort")
         budget = _BUDGETS[effort] if budget is None else budget
