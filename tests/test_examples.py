@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.documents import pdf
+from tests.support.pooling import embedder, reranker
 from tests.support.server import VLPLAT, Site
 
 ROOT = Path(__file__).parents[1]
@@ -28,6 +29,11 @@ def run(tiny, tmp_path_factory):
     for hub_id, kind in STAND_INS.items():
         cached = home / "hf" / "hub" / f"models--{hub_id.replace('/', '--')}"
         shutil.copytree(tiny(kind), cached / "snapshots" / ("a" * 40))
+        (cached / "refs").mkdir()
+        (cached / "refs" / "main").write_text("a" * 40)
+    for name, make in (("Embedding", embedder), ("Reranker", reranker)):
+        cached = home / "hf" / "hub" / f"models--Qwen--Qwen3-VL-{name}-2B"
+        make(tiny("qwen3_vl"), cached / "snapshots" / ("a" * 40))
         (cached / "refs").mkdir()
         (cached / "refs" / "main").write_text("a" * 40)
     (folder / "docs").mkdir()
@@ -69,6 +75,13 @@ def test_batch_page(run):
     [code] = [code for language, code in examples("docs/batch.md") if language == "sh"]
     row = json.loads(run("sh", f"(vlplat launch --model qwen-vl\n{code}) >&2; cat invoices.jsonl"))
     assert row["question_id"] == "invoice.pdf" and row["parsed"].keys() == {"seller", "paid"}
+
+
+@pytest.mark.slow
+def test_embeddings_page(run):
+    launched, printed = (run(language, code) for language, code in examples("docs/embeddings.md"))
+    assert "/v1/embeddings" in launched and "/v1/rerank" in launched
+    assert len(printed.splitlines()) == 5
 
 
 def test_sdk_page(run):

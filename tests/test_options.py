@@ -253,6 +253,7 @@ LAUNCHES = [
     ({"revision": "v2"}, "--revision"),
     ({"lora": "/absent/adapter"}, "/absent/adapter"),
     ({"processor": "/absent/base"}, "/absent/base"),
+    ({"task": "embed"}, "--task"),
     ({"tp": 2}, "--tp"),
     ({"remote_python": "3.10"}, "--remote-python"),
     ({"pins": ["torch==2.1"]}, "--pin"),

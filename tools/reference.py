@@ -143,6 +143,8 @@ def request_limits():
         ("Pixels in a video's frame", limits.FRAME_PIXELS, image),
         ("Tools", limits.TOOLS, invalid),
         ("Choices (`n`)", limits.CHOICES, invalid),
+        ("Inputs to embed, or documents to rerank", limits.POOLED, invalid),
+        ("Their pages, with `per_page`", limits.POOLED, over),
         ("Characters in a schema", limits.SCHEMA_CHARACTERS, invalid),
     ]
     return table(["What", "Limit", "Past it"], [[what, f"{limit:,}", error] for what, limit, error in rows])
@@ -156,7 +158,9 @@ def catalogue(models):
 def backends():
     points = distribution("vlplat").entry_points.select(group="vlplat.backends")
     declared = {point.name: point.load().supports for point in sorted(points, key=lambda point: point.name)}
-    labels = {name: name for name in (features.BATCHING, features.RESUMING, *features.OF_REQUESTS)}
+    labels = {
+        name: name for name in (features.BATCHING, features.RESUMING, features.POOLING, *features.OF_REQUESTS)
+    }
     rows = [
         [code(label), *("yes" if name in supports else "" for supports in declared.values())]
         for name, label in (labels | {name: flag_of(name) for name in features.OF_LAUNCHES}).items()

@@ -20,6 +20,7 @@ SILENT_FILES = (
     "gateway/routes/docs_page.py",
     "gateway/metrics.py",
     "gateway/openapi.py",
+    "models/families/qwen_vl/pooling.py",
     "node.py",
     "protocol/launch.py",
     "protocol/settings.py",

@@ -59,6 +59,8 @@ class Backend(ABC, Generic[Prepared]):
             notices=[*plan.notices, *self.notices],
             resumes=features.RESUMING in self.supports,
             supports=sorted(self.supports),
+            task=self.config.task,
+            dimensions=self.footprint.hidden if self.config.task == "embed" else None,
         )
 
     @abstractmethod
@@ -71,6 +73,9 @@ class Backend(ABC, Generic[Prepared]):
 
     def check(self, request: ChatRequest) -> None:
         """Comes before `count` and `prepare`."""
+        features.check_task(
+            self.config.name, self.config.task, request.pooling.task if request.pooling else "chat"
+        )
         features.check_request(self.footprint.backend, self.supports, request)
 
     @abstractmethod

@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING
 from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.family import Family
 from vlplat.models.parts import AssembledCheckpoint, Parts
+from vlplat.models.pooling import own_name, stated_task
 from vlplat.models.registry import load_registry
+from vlplat.protocol.errors import launch_error
+from vlplat.protocol.launch import Task
 from vlplat.protocol.models import LaunchOptions
 
 if TYPE_CHECKING:
@@ -43,6 +46,22 @@ class ModelConfig:
     @cached_property
     def family(self) -> Family:
         return load_registry().family_of(self.checkpoint.config)
+
+    @cached_property
+    def task(self) -> Task:
+        """As --task says, or else sentence-transformers' files, or else a name that its makers use."""
+        asked, has_config = self.options.task, (self.path / "config.json").is_file()
+        pooling = self.family.pooling if has_config and asked != "chat" else None
+        if not (pooling and self.checkpoint.model_type in pooling.model_types):
+            if asked in ("auto", "chat"):
+                return "chat"
+            raise launch_error(
+                f"vlplat cannot run this checkpoint with --task {asked}. Leave out --task, or launch an "
+                "embedding or reranking model that `vlplat models` lists, or a fine-tune of one."
+            )
+        folders = filter(None, (self.parts.adapter, self.path))
+        stated = next(filter(None, map(stated_task, folders)), None)
+        return asked if asked != "auto" else stated or pooling.task_by_name(own_name(self.path)) or "chat"
 
     @cached_property
     def files(self) -> "WeightFiles":

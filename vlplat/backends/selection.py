@@ -8,6 +8,7 @@ from vlplat.backends.config import ModelConfig
 from vlplat.models.checkpoint import Checkpoint, refuse_adapter
 from vlplat.models.damage import naming_damage
 from vlplat.models.gguf import is_gguf
+from vlplat.protocol import features
 from vlplat.protocol.errors import launch_error
 from vlplat.protocol.models import LLAMACPP, REMOTE_CODE
 
@@ -49,6 +50,8 @@ def _refusal(kind: type[Backend[Any]], config: ModelConfig) -> str | None:
         return "it applies no adapter (--lora)"
     if config.parts.borrows_files() and "processor" not in kind.supports:
         return "it takes no processor files from another model (--processor)"
+    if config.task != "chat" and features.POOLING not in kind.supports:
+        return "it runs no model that embeds or reranks"
     return kind.refusal(config)
 
 

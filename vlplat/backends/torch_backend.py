@@ -97,7 +97,7 @@ class TorchBackend(Backend[Job]):
         self._thread.join()
 
     async def warm_up(self) -> None:
-        job = await self.inputs.prepare(warm_up_request())
+        job = await self.inputs.prepare(self._warm_up_request())
         if job.answer.max_tokens < 1:
             raise launch_error(
                 f"The smallest prompt with an image needs {len(job.prompt.token_ids):,} tokens, and the "
@@ -136,6 +136,9 @@ class TorchBackend(Backend[Job]):
 
     def share_cores(self, count: int) -> None:
         hardware.share_cores(count)
+
+    def _warm_up_request(self) -> ChatRequest:
+        return warm_up_request()
 
     def _check_tokens(self) -> None:
         """PEFT does not always notice that a vision-language model's embeddings were resized."""

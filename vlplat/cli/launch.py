@@ -18,6 +18,12 @@ from vlplat.protocol.placement import devices_in
 
 _UNDER_WAY = {"CREATING": "starting", "LOADING": "starting", "READY": "running", "IDLE": "running"}
 
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Say hello."}]}),
+    "embed": ("embeddings", {"input": ["A cat."]}),
+    "rerank": ("rerank", {"query": "Which is a pet?", "documents": ["A rocket.", "A cat."]}),
+}
+
 
 def launch(ref: str, name: str | None, options: dict[str, Any], as_json: bool) -> None:
     with local_server.connect() as client:
@@ -48,16 +54,18 @@ def launch(ref: str, name: str | None, options: dict[str, Any], as_json: bool) -
 
 
 def _welcome(model: ModelInfo, endpoint: str) -> str:
-    body = json.dumps({"model": model.id, "messages": [{"role": "user", "content": "Say hello."}]})
+    route, fields = _EXAMPLES[model.task or "chat"]
+    body = json.dumps({"model": model.id} | fields)
+    chat = f'  vlplat chat {shlex.quote(model.id)} --image photo.jpg "What is in this picture?"\n\n'
     key = ' -H "Authorization: Bearer $VLPLAT_API_KEY"' if settings.api_key() else ""
-    url = shlex.quote(f"{endpoint}/v1/chat/completions")
+    url = shlex.quote(f"{endpoint}/v1/{route}")
     devices = ", ".join(sorted(devices_in(*model.device_map.values())))
     devices += f" as {len(model.ranks)} ranks" if model.ranks else ""
     return (
         f"{model.id} is ready at {endpoint}/v1 "
         f"({model.backend}, {model.dtype} on {devices}, context {model.context_length:,}).\n"
         f"The dashboard is at {endpoint}/\n\n"
-        f'  vlplat chat {shlex.quote(model.id)} --image photo.jpg "What is in this picture?"\n\n'
+        f"{chat if 'messages' in fields else ''}"
         f"  curl {url} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(body)}"
     )

@@ -13,6 +13,7 @@ from vlplat.client.errors import (
     ServerError,
 )
 from vlplat.protocol.api.openai import Count
+from vlplat.protocol.api.pooling import Embeddings, Ranking
 from vlplat.protocol.api.views import Catalogue, Crash, Health, ReplicaView, WorkerDevice, WorkerView
 from vlplat.protocol.cluster import ModelEvent
 from vlplat.protocol.errors import UnreachableError, VlplatError
@@ -30,6 +31,7 @@ __all__ = [
     "Conversation",
     "Count",
     "Crash",
+    "Embeddings",
     "Health",
     "InvalidRequestError",
     "KeyInfo",
@@ -41,6 +43,7 @@ __all__ = [
     "ParseError",
     "Plan",
     "Progress",
+    "Ranking",
     "ReplicaView",
     "Reply",
     "ServerError",

@@ -12,9 +12,11 @@ from vlplat.client.chat.reply import Reply
 from vlplat.client.chat.request import Prompt, RequestBody, beyond_text
 from vlplat.client.launching import launch_body
 from vlplat.client.media.files import ImageSource
+from vlplat.client.pooling import Input, input_json, inputs_json
 from vlplat.client.progress import launch_bar
 from vlplat.client.steps import BaseClient, IsAsync, Pause, Send, Steps, Work, call, read
 from vlplat.protocol.api.openai import Count
+from vlplat.protocol.api.pooling import Embeddings, Ranking
 from vlplat.protocol.api.views import (
     AuthProbe,
     Catalogue,
@@ -110,6 +112,28 @@ class Routes(BaseClient[IsAsync]):
         """The tokens that `chat` would spend on a prompt and each of its images."""
         body = RequestBody.of(model, prompt, images=images, **options)
         return read(Count, (yield from self._post_chat(body, "/v1/chat/count")))
+
+    @call
+    def embed(self, /, model: str, inputs: Sequence[Input], **options: Any) -> Steps[Embeddings]:
+        """A string is text, and a file is a `Path`, bytes or a PIL image. The options are the route's."""
+        if options.get("encoding_format") == "base64":
+            raise errors.InvalidRequestError(
+                "`embed` gives numbers. Leave out encoding_format.", param="encoding_format"
+            )
+        body = yield Work(lambda: options | {"model": model, "input": inputs_json(inputs, "inputs")})
+        request = yield Work(lambda: self._request("POST", "/v1/embeddings", body))
+        return read(Embeddings, (yield from self._send(request)))
+
+    @call
+    def rerank(
+        self, /, model: str, query: Input, documents: Sequence[Input], **options: Any
+    ) -> Steps[Ranking]:
+        """The query and the documents are as `embed`'s inputs. The options are the route's."""
+        given = yield Work(
+            lambda: {"query": input_json(query), "documents": inputs_json(documents, "documents")}
+        )
+        request = yield Work(lambda: self._request("POST", "/v1/rerank", options | given | {"model": model}))
+        return read(Ranking, (yield from self._send(request)))
 
     @call
     def workers(self) -> Steps[list[WorkerView]]:

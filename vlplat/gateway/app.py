@@ -18,6 +18,7 @@ from vlplat.gateway.openai.completions import completion_routes
 from vlplat.gateway.openai.responses.dialect import response_routes
 from vlplat.gateway.openapi import describe
 from vlplat.gateway.phrased import PhrasedResponse
+from vlplat.gateway.pooling.routes import pooling_routes
 from vlplat.gateway.routes.dashboard import dashboard_routes
 from vlplat.gateway.routes.docs_page import docs_routes
 from vlplat.gateway.routes.keys import key_routes
@@ -41,6 +42,7 @@ def create_app(
     service = ChatService(router, fetcher, metrics)
     groups = [
         *(dialect_routes(service) for dialect_routes in DIALECT_ROUTES),
+        pooling_routes(service),
         model_routes(supervisor, router),
         key_routes(supervisor, router.table, access),
         operation_routes(supervisor, router, metrics, rpc_endpoint, stop),

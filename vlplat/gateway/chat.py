@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from copy import copy
@@ -56,22 +57,41 @@ class ChatService:
     ) -> Response:
         return ChatResponse(self, request, await self._read(request, dialect), (encode, thumbnails))
 
+    def count_refusal(self, request: Request, refusal: VlplatError) -> None:
+        """Of a body."""
+        model = self.metrics.label(getattr(request.state, "model", ""))
+        self.metrics.requests.labels(model, refusal.code).inc()
+
     async def _read(self, request: Request, dialect: type[Dialect]) -> Dialect:
         try:
             return dialect(request.state.id, await read_body(request, dialect.body_type))
         except VlplatError as refusal:
-            model = self.metrics.label(getattr(request.state, "model", ""))
-            self.metrics.requests.labels(model, refusal.code).inc()
+            self.count_refusal(request, refusal)
             if refusal.code == "unsupported_parameter":  # it names what the client wrote
                 raise
             raise in_own_words(refusal, dialect) from None
 
 
-class ChatResponse(Response):
-    """Does the work while it watches the socket, so that a client who leaves at any point cancels it.
+class CancellableResponse(Response, ABC):
+    """Does the work while it watches the socket, so that a client who leaves at any point cancels it."""
 
-    No header is sent until the replica has accepted the request: a refusal is never inside a 200.
-    """
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answering = asyncio.create_task(self._answer(scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            leaving.cancel()
+            answering.cancel()
+
+    @abstractmethod
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None: ...
+
+
+class ChatResponse(CancellableResponse):
+    """No header is sent until the replica has accepted the request: a refusal is never inside a 200."""
 
     def __init__(
         self,
@@ -88,17 +108,6 @@ class ChatResponse(Response):
         self._deltas: defaultdict[int, list[Delta]] = defaultdict(list)
         self._outputs: list[ChoiceOutput] = []
         self._relay: Relay | None = None
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
-        leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
-        try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
-        finally:
-            leaving.cancel()
-            answering.cancel()
 
     @cached_property
     def _metrics(self) -> RequestMetrics:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vlplat.models.catalogue import CatalogueEntry, Quantised
     from vlplat.models.checkpoint import Checkpoint
     from vlplat.models.loader.base import ModelLoader
+    from vlplat.models.pooling import PoolingFormat
     from vlplat.models.prompt.builder import PromptBuilder, Tensors
     from vlplat.models.vision.operations import EncodeImages, VisionOperations
 
@@ -45,6 +46,7 @@ class Family(PromptTraits):
     # Not public: the members below can change between releases.
 
     quantised: Sequence[Quantised] = ()
+    pooling: PoolingFormat | None = None  # where it has models that embed or rerank
     has_processor = True  # its checkpoints hold a processor's config
 
     def prompt_builder(self, checkpoint: Checkpoint, template: str | None = None) -> PromptBuilder:

@@ -73,6 +73,18 @@ class RawPrompts:
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """It asks for numbers in place of an answer.
+
+    To embed, the messages are any system message and the input. To rerank, they are a query and a document.
+    """
+
+    task: Literal["embed", "rerank"]
+    instruction: str | None = None
+    dimensions: int | None = None
+
+
+@dataclass(frozen=True)
 class ChatRequest:
     id: str
     messages: tuple[Message, ...]
@@ -91,6 +103,7 @@ class ChatRequest:
     reasoning_effort: ReasoningEffort | None = None  # never beside an enable_thinking that is false
     thinking_budget: int | None = None  # the tokens after which a thought is closed
     prefers_thinking: bool = False  # it is turned on where it can be, and no model refuses it
+    pooling: Pooling | None = None
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()
     bad_words: tuple[str, ...] = ()
@@ -180,6 +193,7 @@ class Finished:
     reasoning_tokens: int = 0
     seen: tuple[Seen, ...] = ()
     stop_string: str | None = None  # the one that ended it. llama.cpp does not say.
+    pooled: bytes = field(default=b"", repr=False)  # an embedding or a score, in little-endian float32
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from vlplat.protocol.chat import ChatRequest
 from vlplat.protocol.errors import VlplatError, launch_error
-from vlplat.protocol.launch import flag_of
+from vlplat.protocol.launch import Task, flag_of
 from vlplat.protocol.models import VLLM, LaunchOptions
 
 # Each with whether a request asks for it.
@@ -35,10 +35,26 @@ OF_LAUNCHES = (
     *("chat_template", "engine_python", "engine_args", "lora", "processor"),
 )
 BATCHING, RESUMING = "batching", "resuming"  # which nobody asks for
+POOLING = "pooling"  # it runs models that embed or rerank
 FINE_TUNES = frozenset({"lora", "processor"})
 
 # Of a backend that is given our prompts and leaves the sampling to us.
 USUAL = frozenset({*OF_REQUESTS, "dtype", "device_map", "cpu_spill", "chat_template"})
+
+
+def check_task(model: str, own: Task, asked: Task) -> None:
+    if own == asked:
+        return
+    if own == "embed":
+        message = f"{model} is an embedding model. Use POST /v1/embeddings, or the SDK's `embed`."
+    elif own == "rerank":
+        message = f"{model} is a reranking model. Use POST /v1/rerank, or the SDK's `rerank`."
+    else:
+        message = (
+            f"{model} is a chat model. Use POST /v1/chat/completions, or the SDK's `chat`. "
+            f"If it was trained for this route, launch it with --task {asked}."
+        )
+    raise VlplatError(message, 400, "wrong_model_type", "model")
 
 
 def check_request(backend: str, supports: Collection[str], request: ChatRequest) -> None:

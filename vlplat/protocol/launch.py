@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 Quantize = Literal["int8", "int4"]
+Task = Literal["chat", "embed", "rerank"]
 
 
 def _option(default: object, description: str, **settings: object) -> Any:
@@ -28,6 +29,9 @@ class LaunchFields:
         min_length=1,
         max_length=4096,
         metavar="REF",
+    )
+    task: Literal["auto", "chat", "embed", "rerank"] = _option(
+        "auto", "auto, chat, embed or rerank: what the model was trained for."
     )
     backend: str = _option("auto", "auto, native, transformers, remote-code, vllm or llamacpp.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _option(

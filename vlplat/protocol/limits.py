@@ -21,6 +21,7 @@ PICTURES = 1024  # images, pages and frames together
 TOOLS = 256
 SCHEMA_CHARACTERS = 1_000_000
 CHOICES = 128
+POOLED = 2048  # inputs, documents or pages that one request embeds or reranks
 
 
 def over_limit(message: str, param: str | None = "messages") -> VlplatError:

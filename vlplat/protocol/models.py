@@ -10,7 +10,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.launch import LaunchFields
+from vlplat.protocol.launch import LaunchFields, Task
 from vlplat.protocol.launch import Quantize as Quantize
 from vlplat.protocol.placement import DEVICE_NAME, Plan
 from vlplat.protocol.sizes import parse_size
@@ -148,6 +148,8 @@ class Loaded(BaseModel):
     notices: list[str]
     resumes: bool = False  # it can continue an answer that another replica began
     supports: list[str] = []  # see `features`
+    task: Task = "chat"
+    dimensions: int | None = None  # of an embedding
 
 
 class Exit(BaseModel):
@@ -186,7 +188,10 @@ class ModelInfo(BaseModel):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "vlplat"
-    model_type: str = "LLM"  # this and the next are Xinference's
+    model_type: str = "LLM"  # this and the next four are Xinference's
+    model_name: str = ""
+    model_format: str = "pytorch"
+    max_tokens: int | None = None  # of an input, where it embeds or reranks
     model_ability: list[str] = ["chat", "vision"]
     status: Status
     source: str
@@ -197,6 +202,8 @@ class ModelInfo(BaseModel):
     was_ready: bool = False  # at some time since its launch, also before a restart
     error: str | None = None
     family: str | None = None
+    task: Task | None = None
+    dimensions: int | None = None
     backend: str | None = None
     dtype: str | None = None
     device_map: dict[str, str] = {}

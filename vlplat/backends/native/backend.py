@@ -1,12 +1,14 @@
 """Loading the native engine, and the thread that drives it."""
 
 import math
+from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import cached_property, partial
 
 import torch
 
 from vlplat import system
+from vlplat.backends.base import warm_up_request
 from vlplat.backends.config import ModelConfig
 from vlplat.backends.devices import hardware
 from vlplat.backends.devices.audit import audit, module_tensors
@@ -19,6 +21,7 @@ from vlplat.backends.native.encoder.runner import VisionRunner
 from vlplat.backends.native.engine import Engine
 from vlplat.backends.native.executor import Executor
 from vlplat.backends.native.layers.decoder import Decoder
+from vlplat.backends.native.pooling import PooledRows
 from vlplat.backends.native.ranks.executor import LeadingExecutor
 from vlplat.backends.native.ranks.group import can_connect, use_device
 from vlplat.backends.native.ranks.images import SharedEncode
@@ -37,6 +40,8 @@ from vlplat.models.weights.files import WeightFiles
 from vlplat.placement.limits import BLOCK_SIZE
 from vlplat.placement.memory import PoolSizes
 from vlplat.protocol import features
+from vlplat.protocol.chat import ChatRequest, Pooling
+from vlplat.protocol.errors import VlplatError, launch_error
 from vlplat.protocol.placement import Plan
 
 
@@ -44,7 +49,14 @@ class NativeBackend(TorchBackend):
     supports = (
         TorchBackend.supports
         | features.FINE_TUNES
-        | {features.BATCHING, features.RESUMING, features.PROMPT_LOGPROBS, "quantize", "kv_cache"}
+        | {
+            features.BATCHING,
+            features.RESUMING,
+            features.PROMPT_LOGPROBS,
+            features.POOLING,
+            "quantize",
+            "kv_cache",
+        }
     ) | ({"tp"} if can_connect() else set())
     _ranks: RankPool | None = None
 
@@ -78,7 +90,9 @@ class NativeBackend(TorchBackend):
 
     @cached_property
     def _loader(self) -> ModelLoader:
-        return self.config.family.loader(self.config.checkpoint)
+        loader = self.config.family.loader(self.config.checkpoint)
+        loader.needs_head = self.config.task != "embed"
+        return loader
 
     @cached_property
     def _files(self) -> WeightFiles:
@@ -107,13 +121,19 @@ class NativeBackend(TorchBackend):
 
     def _load_engine(self, plan: Plan, device_specs: DeviceSpecs) -> RankLoaded:
         ranks = self._ranks
+        direction = self._score_direction() if self.config.task == "rerank" else None
         model = self.load_rank(plan, device_specs, ranks.group if ranks else ALONE)
         pools = model.pools
         blocks, window_blocks = pools.tokens // BLOCK_SIZE, pools.window_tokens // BLOCK_SIZE
-        self._engine = Engine(
+        executor = (
             LeadingExecutor(model, ranks)
             if ranks
-            else Executor(model.decoder, pools, model.max_running, model.step_tokens),
+            else Executor(model.decoder, pools, model.max_running, model.step_tokens)
+        )
+        if self.config.task != "chat":
+            executor.sample = partial(PooledRows, direction)
+        self._engine = Engine(
+            executor,
             Encoder(
                 SharedEncode(model.encode, ranks) if ranks else model.encode,
                 self.footprint.image,
@@ -127,6 +147,21 @@ class NativeBackend(TorchBackend):
             overlaps=all(device.type == "cuda" for device in device_specs.devices),
         )
         return model.report()
+
+    def _score_direction(self) -> torch.Tensor:
+        """A hidden state's product with it is the difference of the two answers' logits."""
+        assert self.config.family.pooling
+        tokens = []
+        for answer in self.config.family.pooling.answers:
+            if (token := self.prompt_builder.tokenizer.token_id(answer)) is None:
+                raise launch_error(
+                    f"A reranker needs {answer!r} as one token, and this tokenizer lacks it. "
+                    "Give --task what the model was trained for."
+                )
+            tokens.append(token)
+        self._loader.check(self._files)  # which names a missing head
+        yes, no = self._loader.head_rows(self._files, tokens)
+        return yes - no
 
     def load_rank(self, plan: Plan, device_specs: DeviceSpecs, group: RankGroup) -> RankModel:
         config = self.config
@@ -148,7 +183,7 @@ class NativeBackend(TorchBackend):
         load, patches = config.family.image_load(config.checkpoint), plan.encoder_patches
         vision = VisionRunner(config.family, ends, kernels[device_specs.vision], load, patches)
         system.release_freed_memory()
-        decoder = Decoder(model, device_specs, kernels)
+        decoder = Decoder(model, device_specs, kernels, has_head=config.task == "chat")
         self._files.close()
         audit(decoder.tensors())
         system.release_freed_memory()
@@ -168,6 +203,19 @@ class NativeBackend(TorchBackend):
         super().close()
         if self._ranks:
             self._ranks.close()
+
+    async def prepare(self, request: ChatRequest) -> Job:
+        if (pooling := request.pooling) and (form := self.config.family.pooling):
+            if (pooling.dimensions or 0) > (most := self.footprint.hidden):
+                message = f"{self.config.name}'s embeddings have {most:,} dimensions. Lower dimensions."
+                raise VlplatError(message, param="dimensions")
+            request = replace(request, messages=form.messages(request.messages, pooling), max_tokens=1)
+        return await super().prepare(request)
+
+    def _warm_up_request(self) -> ChatRequest:
+        if (task := self.config.task) == "chat":
+            return warm_up_request()
+        return replace(warm_up_request(), pooling=Pooling(task), max_tokens=1)
 
     def submit(self, request_id: str, job: Job) -> None:
         self.inbox.put(partial(self._engine.add, job))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from vlplat.backends.inputs.processor import Job
+from vlplat.backends.native.pooling import PooledRow
 from vlplat.backends.native.sequence import ImageSpan, Sequence, snapshot_places
 from vlplat.backends.native.step import StepChunk, StepInput
 from vlplat.backends.sampling.sampler import SampledToken
@@ -115,6 +116,8 @@ class Request:
         self.features.clear()
         if not self._event_due:
             answer.cached_tokens = min(sequence.cached_tokens or 0, sequence.prompt_tokens)
+        if isinstance(choice, PooledRow):
+            return choice.finish(self.job)
         token, events = answer.take(choice, may_defer and now < self._event_due)
         if not answer.finished:
             sequence.tokens[-1] = token

@@ -17,6 +17,7 @@ from vlplat.client.media import file_options
 from vlplat.client.media.files import kind_of, local_path
 from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.features import check_task
 
 _FOR_EACH_REPLICA = 32
 
@@ -56,10 +57,11 @@ async def _ask_all(
             progress.count(row, outcome["error"])
 
     async with AsyncClient() as client:
-        replicas = (await client.describe(model)).replicas
+        info = await client.describe(model)
+        check_task(model, info.task or "chat", "chat")
         answers.rewrite()  # without a torn line, or the errors of rows that are asked again
         pending = answers.pending()
-        count, shared = min(len(pending), concurrency or _FOR_EACH_REPLICA * replicas), iter(pending)
+        count, shared = min(len(pending), concurrency or _FOR_EACH_REPLICA * info.replicas), iter(pending)
         with progress.showing():
             try:
                 async with asyncio.TaskGroup() as group:

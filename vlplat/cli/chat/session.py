@@ -12,6 +12,7 @@ from vlplat.client.client import Client, Conversation
 from vlplat.client.media import file_options
 from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.features import check_task
 
 _HELP = "/image FILE adds an image to your next message. /reset starts over, /exit leaves, Ctrl-C interrupts."
 _THINKING = "Thinking: "
@@ -104,7 +105,8 @@ def chat(model: str, prompt: str | None, images: list[str], options: Json, as_js
                 file_options.require_suited(options, kinds_in([{"content": session.images}], ()))
                 session.send(prompt)
             else:
-                client.describe(model)  # say now, not after the first message, that it is not there
+                # Say now, not after the first message, that it is not there or does not chat.
+                check_task(model, client.describe(model).task or "chat", "chat")
                 _read_lines(session)
         except VlplatError as error:
             error.message = in_flags(error, options)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from vlplat.protocol.cluster import Route
-from vlplat.protocol.models import Launch, Loaded, ModelInfo, Progress, ReplicaInfo, Status
+from vlplat.protocol.models import LLAMACPP, Launch, Loaded, ModelInfo, Progress, ReplicaInfo, Status
 
 
 @dataclass
@@ -96,7 +96,7 @@ class Deployment:
 
     def describe(self) -> ModelInfo:
         ready = len(self.ready)
-        return ModelInfo(
+        info = ModelInfo(
             id=self.launch.name,
             created=self.created,
             status=self.status,
@@ -109,6 +109,7 @@ class Deployment:
             error=self.failure or (self.problem if ready < self.wanted else None),
             **self.loaded.model_dump() if self.loaded else {},
         )
+        return _in_xinferences_words(info, info.task or self.launch.options.task)
 
     def route(self, complete: bool) -> Route:
         info, name = self.describe(), self.launch.name
@@ -128,3 +129,15 @@ class Deployment:
             refusal,
             complete,
         )
+
+
+def _in_xinferences_words(info: ModelInfo, task: str) -> ModelInfo:
+    """Its client chooses a handle by these, and Dify reads what a model can do."""
+    info.model_name = info.id
+    info.model_format = "ggufv2" if info.backend == LLAMACPP else "pytorch"
+    if task in ("embed", "rerank"):
+        info.model_type, info.model_ability = "embedding" if task == "embed" else task, [task, "vision"]
+        info.max_tokens = info.context_length
+    elif "tools" in info.supports:
+        info.model_ability = [*info.model_ability, "tools"]
+    return info

@@ -124,6 +124,7 @@ export default {
   "Largest image": "最大图片",
   Launch: "启动",
   "Launch a model": "启动模型",
+  Task: "任务",
   Revision: "版本",
   "LoRA adapter": "LoRA 适配器",
   "Processor files from": "处理器文件来源",

@@ -10,7 +10,7 @@ import { Facts, Failure, Notice, Status } from "../parts/displays.js";
 import { Icon } from "../parts/icons.js";
 import { chooseModel } from "../playground/conversation.js";
 import { call, get, modelPath } from "../server/api.js";
-import { canAnswer, fleet, isComing, occupancy, refreshFleet, terminate } from "../server/fleet.js";
+import { canAnswer, canChat, fleet, isComing, occupancy, refreshFleet, terminate } from "../server/fleet.js";
 import { useAction, usePoll } from "../server/requests.js";
 import { inLaunchTerms } from "./options.js";
 
@@ -62,7 +62,7 @@ export function ModelCard({ model, onItsPage }) {
       <header>
         <div class="model-name"><h3>${model.id}</h3><${Status} status=${status} /><p>${model.source}${model.commit && ` @ ${model.commit.slice(0, 7)}`}</p></div>
         <div class="actions">
-          ${isUp && html`
+          ${isUp && canChat(model) && html`
             <a class="button" href="#/playground" onClick=${() => chooseModel(0, model.id)}>
               <${Icon} name="playground" />${t("Chat")}
             </a>

@@ -59,6 +59,7 @@ export function LaunchFields({ form, blamed, catalogue, onChange }) {
           ${field("revision", { wide: true, placeholder: t("A branch, a tag or a commit") })}
           ${field("lora", { wide: true, placeholder: t("A hub id, or a folder on the server") })}
           ${field("processor", { wide: true, placeholder: t("The model that it was trained from") })}
+          ${choice("task", automatic)}
           ${number("tp", automatic)}
           ${number("max_queue")}
           ${number("idle_timeout", t("Never"))}

@@ -15,6 +15,7 @@ const translatedLabels = () => ({
   model_name: t("Model"),
   model_uid: t("Name"),
   replicas: t("Replicas"),
+  task: t("Task"),
   backend: t("Backend"),
   devices: t("Devices"),
   dtype: t("Precision"),

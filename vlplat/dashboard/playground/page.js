@@ -7,7 +7,7 @@ import { Button } from "../parts/controls.js";
 import { Empty, Waiting } from "../parts/displays.js";
 import { Icon } from "../parts/icons.js";
 import { session } from "../server/api.js";
-import { canAnswer, fleet, isComing } from "../server/fleet.js";
+import { canChat, fleet, isComing } from "../server/fleet.js";
 import { useCosts } from "./attachments/costs.js";
 import { CodeDialog } from "./code-dialog.js";
 import { Composer, focusComposer } from "./composer.js";
@@ -18,7 +18,7 @@ import { Transcript } from "./transcript.js";
 export function PlaygroundPage() {
   const state = useStore(conversation);
   const { models } = useStore(fleet);
-  const ready = models?.filter(canAnswer).map((model) => model.id) ?? [];
+  const ready = models?.filter(canChat).map((model) => model.id) ?? [];
   // Once something has been said or typed, the choice of model is never changed for the user.
   const isBlank = state.turns.length === 0 && !hasDraft(state);
   const isListed = (name) => models.some((model) => model.id === name);

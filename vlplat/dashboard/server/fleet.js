@@ -17,6 +17,9 @@ onStored("launches", () => fleet.set({ launches: storedLaunches() }));
 
 export const canAnswer = (model) => model.status === "READY" || model.status === "IDLE";
 
+/** One that embeds or reranks does not. */
+export const canChat = (model) => canAnswer(model) && model.model_ability.includes("chat");
+
 export const isComing = (model) =>
   ["CREATING", "LOADING", "READY"].includes(model.status) && model.ready_replicas < model.replicas;
 

@@ -10,6 +10,7 @@ from vlplat.models.registry import MODELSCOPE, load_registry, unknown_model
 from vlplat.protocol.errors import VlplatError
 
 _WEIGHTS = {"awq": ("awq",), "gptq": ("gptq", "int4")}  # how the catalogue marks them
+_TASKS = {"embedding": "embed", "rerank": "rerank"}
 
 
 class XinferenceFields(Body):
@@ -17,7 +18,7 @@ class XinferenceFields(Body):
 
     model_name: str = Field(description="A catalogue entry or alias, a hub id, or a folder on the server.")
     model_uid: str | None = Field(None, description="The name to serve it under.")
-    model_type: Literal["LLM"] = "LLM"
+    model_type: Literal["LLM", "embedding", "rerank"] = Field("LLM", description="The last two set task.")
     model_engine: str | None = Field(None, description="Xinference's word for backend.")
     model_path: str | None = Field(None, description="A folder, in place of what model_name stands for.")
     model_size_in_billions: float | str | None = Field(None, description="Picks the catalogue entry.")
@@ -54,8 +55,11 @@ class XinferenceFields(Body):
         gpus = [self.gpu_idx] if isinstance(self.gpu_idx, int) else self.gpu_idx
         if gpus is None and isinstance(self.n_gpu, int):
             gpus = list(range(min(self.n_gpu, 64)))
+        task = _TASKS.get(self.model_type)
+        engine = self.model_engine and self.model_engine.lower().replace(".", "")
         options = {
-            "backend": self.model_engine and self.model_engine.lower().replace(".", ""),
+            "task": task,
+            "backend": None if task and engine == "sentence_transformers" else engine,  # their default
             "devices": None if gpus is None else ",".join(f"cuda:{gpu}" for gpu in gpus) or "cpu",
             "max_queue": self.request_limits,
         }
@@ -66,6 +70,9 @@ class XinferenceFields(Body):
         size, marks = self.model_size_in_billions, _WEIGHTS.get(self.model_format)
         stem = re.sub(r"-instruct$", "", self.model_name.lower())
         entries = [entry for _, entry in load_registry().catalogue]
+        by_hub_name = (own.ref for own in entries if own.hub_id.rpartition("/")[2].lower() == stem)
+        if self.model_type in _TASKS and not marks:  # these have their size in their names
+            return next(by_hub_name, self.model_name)
         series = [entry.ref for entry in entries if entry.ref.partition(":")[0] == stem]
         is_xinferences = self.model_engine or stem != self.model_name.lower()
         is_series = is_xinferences and any(":" in ref for ref in series)

@@ -17,6 +17,7 @@ from vlplat.models.checkpoint import (
     refuse_adapter,
     unreadable_weights,
 )
+from vlplat.models.pooling import POOLING_CONFIG
 from vlplat.protocol.errors import launch_error
 
 # What is wanted of a repository. A "model" is a whole one, an adapter or GGUF; a "base" is a whole one.
@@ -30,7 +31,9 @@ _USUAL_QUANTISATIONS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "B
 def metadata_files(names: Collection[str], with_code: bool = True) -> list[str]:
     patterns = _METADATA + _CODE * with_code
     at_top = [name for name in names if "/" not in name and any(fnmatch(name, p) for p in patterns)]
-    return at_top + [name for name in names if name.partition("/")[2] == ADAPTER_CONFIG]
+    return at_top + [
+        name for name in names if name.partition("/")[2] == ADAPTER_CONFIG or name == POOLING_CONFIG
+    ]
 
 
 def wants_adapter(role: Role, names: Collection[str]) -> bool:

@@ -20,6 +20,7 @@ from vlplat.models.weights.quantization import Scheme, detect_scheme
 from vlplat.placement.sharding import UNCUT, WHOLE, Cut, Shard
 from vlplat.protocol.errors import VlplatError, launch_error
 
+HEAD_TABLE, EMBEDDING_TABLE = "lm_head.weight", "embed_tokens.weight"  # how transformers' names end
 _DRAFT_PREFIX = "mtp."  # Qwen3.5's head for guessing further tokens, which is not used
 
 
@@ -52,6 +53,7 @@ class ModelLoader(ABC):
     spec: DecoderSpec
     narrow_embeddings = False  # the table keeps the width that it is stored in
     can_shard = False  # `load_ends` reads the tables with `own_rows`
+    needs_head = True  # an embedding model's checkpoint may have none
     shard = WHOLE
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -87,7 +89,7 @@ class ModelLoader(ABC):
 
     def is_used(self, name: str) -> bool:
         """A stored tensor that is not used is neither checked nor read."""
-        return not name.startswith(_DRAFT_PREFIX)
+        return not name.startswith(_DRAFT_PREFIX) and (self.needs_head or not name.endswith(HEAD_TABLE))
 
     def unfused(self, files: WeightFiles) -> WeightFiles:
         """With each expert's matrices under the names that its spec gives."""
@@ -143,6 +145,13 @@ class ModelLoader(ABC):
     def own_rows(self, read: ReadTensor, table: str) -> torch.Tensor:
         """This rank's, of a table that has one for each token."""
         return read(table) if self.shard == WHOLE else read(table, self.shard.of_width(self.spec.vocabulary))
+
+    def head_rows(self, files: WeightFiles, tokens: Sequence[int]) -> list[torch.Tensor]:
+        """In float32, whichever rank has them."""
+        rest = self._beside_layers(self.unfused(files))
+        ending = EMBEDDING_TABLE if self.is_tied(rest.shapes) else HEAD_TABLE
+        table = next(name for name in rest.shapes if name.endswith(ending))
+        return [rest.read(table, range(token, token + 1))[0].float() for token in tokens]
 
     def _beside_layers(self, files: WeightFiles) -> "_Widened":
         """It checks the layers' shapes on the way."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from vlplat.models.checkpoint import Checkpoint
-from vlplat.models.loader.base import Ends, ModelLoader, ReadTensor
+from vlplat.models.loader.base import EMBEDDING_TABLE, HEAD_TABLE, Ends, ModelLoader, ReadTensor
 from vlplat.models.loader.decoder_config import RopeAxes, decoder_spec
 from vlplat.models.loader.device_spec import DeviceSpec, DeviceSpecs
 from vlplat.models.loader.pretrained import check_loadable, elements, hollow_model, load_config, load_model
@@ -28,7 +28,7 @@ _LAYER_PREFIXES = (
     "model.text_model.layers.",
     "model.layers.",
 )
-_TABLES = ("lm_head.weight", "embed_tokens.weight")
+_TABLES = (HEAD_TABLE, EMBEDDING_TABLE)
 
 
 class TransformersLoader(ModelLoader):
@@ -56,7 +56,7 @@ class TransformersLoader(ModelLoader):
 
     def is_tied(self, stored: Mapping[str, Shape]) -> bool:
         shell = self._hollow_shell
-        both_stored = sum(name.endswith(_TABLES) for name in stored) > 1
+        both_stored = sum(name.endswith(_TABLES) and self.is_used(name) for name in stored) > 1
         return shell.get_output_embeddings().weight is shell.get_input_embeddings().weight and not both_stored
 
     def check_ends(self, stored: Mapping[str, Shape]) -> None:
@@ -122,6 +122,8 @@ class TransformersLoader(ModelLoader):
             text.vocab_size, text.pad_token_id = len(self.shard.of_width(self.spec.vocabulary)), None
         for part in (config, text):
             vars(part).pop("quantization_config", None)
+            if not self.needs_head:  # so that transformers does not miss it
+                part.tie_word_embeddings = True
         return config
 
 

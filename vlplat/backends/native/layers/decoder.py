@@ -31,8 +31,13 @@ class Decoder:
     """Each part lives and runs on its own device, and the hidden states follow."""
 
     def __init__(
-        self, model: NativeModel, device_specs: DeviceSpecs, kernels: Mapping[DeviceSpec, Kernels]
+        self,
+        model: NativeModel,
+        device_specs: DeviceSpecs,
+        kernels: Mapping[DeviceSpec, Kernels],
+        has_head: bool = True,
     ) -> None:
+        """With no head, it gives the normalised hidden states in place of logits."""
         self.spec = spec = model.spec
         self.device_specs, self.head_kernels = device_specs, kernels[device_specs.head]
         self._kernels = kernels
@@ -47,8 +52,9 @@ class Decoder:
             for mixer, home in self.groups
         ]
         # The largest matrix goes first, while there is room for its copies.
-        self._head = kernels[device_specs.head].head(model.ends.take_head())
-        if self.head_kernels.group.shard.count > 1:
+        head = self.head_kernels.head if has_head else lambda _: torch.nn.Identity()
+        self._head = head(model.ends.take_head())
+        if has_head and self.head_kernels.group.shard.count > 1:
             self._head = GatheredHead(self._head, spec.vocabulary, self.head_kernels.group)
         load_inputs = model.ends.load_layer_inputs
         self._layer_inputs = load_inputs(kernels[device_specs.embeddings]) if load_inputs else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from vlplat.models.catalogue import read_catalogue, read_quantised
+from vlplat.models.families.qwen_vl.pooling import QwenVLPooling
 from vlplat.models.family import Family
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class QwenVL(Family):
     model_types = native_model_types
     catalogue = read_catalogue(__name__)
     quantised = read_quantised(__name__)
+    pooling = QwenVLPooling()
     visible_tokens = tuple(
         f"<|{marker}_{edge}|>" for marker in ("object_ref", "box", "quad") for edge in ("start", "end")
     )
