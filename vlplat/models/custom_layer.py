@@ -13,6 +13,7 @@ from torch import Tensor, device, dtype
 from vlplat.models.specs import ExpertsSpec, FeedForwardSpec, LayerSpec
 from vlplat.models.weights.layers import LayerWeights
 from vlplat.models.weights.projection import Projection
+from vlplat.models.weights.stored_matrix import Matrix
 
 Function = Callable[[Tensor], Tensor]
 
@@ -26,7 +27,7 @@ class Operations(Protocol):
     def fused(self, parts: Sequence[Projection]) -> Function:
         """Linear layers, with their outputs side by side."""
 
-    def embedding(self, rows: Tensor, vocabulary: int) -> Function:
+    def embedding(self, rows: Matrix, vocabulary: int) -> Function:
         """From tokens' ids to their rows of a table, of which a rank gives its own."""
 
     def rms_norm(self, weight: Tensor, eps: float, in_float32: bool = False) -> Function:

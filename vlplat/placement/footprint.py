@@ -130,6 +130,7 @@ class Footprint(BaseModel):
     prefers_ranks: bool = True  # to a split by layers, where no --tp is given
     image: ImageLoad
     whole_images: bool = False  # an image's tokens see each other, and so run in one step
+    defers: bool = False  # its tables and its encoder's matrices are read only as they are packed
     # Stored in 16 bits, and kept so on a CPU that computes in float32.
     narrow_matrices: bool = False
     narrow_embeddings: bool = False

@@ -18,6 +18,7 @@ USUAL_PIXEL_SHARE = 0.75  # of that. The rest is kept for requests much smaller 
 ENCODER_PATCHES = (16_384, 8192, 4096, 1)  # in a pass on a GPU, in the order that they are tried
 WIDENED_WEIGHTS = 2**25  # of a quantised matrix at once, on a GPU
 ROUNDED_WEIGHTS = 2**22  # under --quantize, that a GPU's loader holds in float32
+READ_WEIGHTS = 2**23  # of a table, that are read at once
 SAMPLED_ROWS = 16  # of logits, that a GPU works on at once
 GRAPH_TOKENS = 1024  # of a replayed step that holds parts of prompts
 GRAPH_BLOCKS = 2**19  # that the sequences of a replayed step may hold in all

@@ -66,7 +66,7 @@ def split_engine(folder, monkeypatch):
     monkeypatch.setattr(CudaKernels, "checked", lambda *_: None)  # a check needs data, which fakes lack
     for owner, name in (
         (WeightFiles, "read"),
-        (transformers_loader, "load_model"),
+        (transformers_loader, "load_without_matrices"),
     ):
         monkeypatch.setattr(owner, name, unset_fake_temporarily()(getattr(owner, name)))
 

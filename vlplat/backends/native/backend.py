@@ -77,8 +77,8 @@ class NativeBackend(TorchBackend):
         sizes |= {
             "batches": True,
             "splits": True,
-            # A plugin's encoder may read the embedding table, of which a rank has only a part.
-            "prefers_ranks": type(config.family).__module__.startswith("vlplat."),
+            "prefers_ranks": self._is_built_in,
+            "defers": self._is_built_in,
             "vision_matrices": max(0, loader.vision_matrices() - sum(map(math.prod, in_encoder))),
             "narrow_matrices": narrow and is_built(),
             "narrow_embeddings": narrow and loader.narrow_embeddings and not has_wide_tables,
@@ -87,6 +87,11 @@ class NativeBackend(TorchBackend):
         if isinstance(self._files, AdaptedFiles):
             self._files.add_to(sizes, bool(config.options.quantize))
         return sizes
+
+    @property
+    def _is_built_in(self) -> bool:
+        """A plugin's code may read any weight, such as the table that ranks share out and kernels pack."""
+        return type(self.config.family).__module__.startswith("vlplat.")
 
     @cached_property
     def _loader(self) -> ModelLoader:
@@ -165,7 +170,7 @@ class NativeBackend(TorchBackend):
 
     def load_rank(self, plan: Plan, device_specs: DeviceSpecs, group: RankGroup) -> RankModel:
         config = self.config
-        model = self._loader.load(self._files, device_specs, group.shard)
+        model = self._loader.load(self._files, device_specs, group.shard, defers=self._is_built_in)
         ends = model.ends
         kernels = {
             device_spec: choose_kernels(device_spec, config.options.quantize)
@@ -179,7 +184,7 @@ class NativeBackend(TorchBackend):
                 lambda _, t: (device_specs.embeddings if t is ends.embedding else device_specs.vision).device,
             )
         )
-        kernels[device_specs.vision].tune_encoder(ends.vision)
+        kernels[device_specs.vision].tune_encoder(ends.vision, ends.unread)
         load, patches = config.family.image_load(config.checkpoint), plan.encoder_patches
         vision = VisionRunner(config.family, ends, kernels[device_specs.vision], load, patches)
         system.release_freed_memory()

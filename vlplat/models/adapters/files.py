@@ -43,6 +43,7 @@ class AdaptedFiles(WeightFiles):
                 for part in linear.stored:  # the whole matrix is replaced
                     del self.shapes[f"{module}.{part}"]
             self.shapes[name] = update.shape
+        self.computed = set(self._updates)
         self.low_ranks = {name: partial(self._low_rank, own.terms[0]) for name, own in self._beside.items()}
 
     def __getattr__(self, name: str) -> object:

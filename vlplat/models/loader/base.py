@@ -2,8 +2,9 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -17,6 +18,7 @@ from vlplat.models.weights.files import Shape, WeightFiles, check_shapes
 from vlplat.models.weights.layers import LayerWeights, layer_tensors, read_projection
 from vlplat.models.weights.projection import read_float
 from vlplat.models.weights.quantization import Scheme, detect_scheme
+from vlplat.models.weights.stored_matrix import Matrix, StoredMatrix, Unread
 from vlplat.placement.sharding import UNCUT, WHOLE, Cut, Shard
 from vlplat.protocol.errors import VlplatError, launch_error
 
@@ -32,13 +34,14 @@ class ReadTensor(Protocol):
 class Ends:
     """All but the decoder's layers. A rank has its own rows of the embeddings and the head."""
 
-    embedding: torch.Tensor
+    embedding: Matrix
     final_norm: torch.Tensor
-    take_head: Callable[[], torch.Tensor]  # once: the engine keeps its own, packed
+    take_head: Callable[[], Matrix]  # once: the engine keeps its own, packed. It may be the embedding.
     vision: torch.nn.Module  # it may hold the embedding table too
     # A row for each image token: its embedding, then what is added after each of the first layers, if any.
     encode_image: Callable[[Mapping[str, torch.Tensor]], torch.Tensor]
     load_layer_inputs: Callable[[Operations], LayerInputs] | None = None  # on the embeddings' device
+    unread: Unread = field(default_factory=dict)  # the kernels read and pack them one by one
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class ModelLoader(ABC):
     can_shard = False  # `load_ends` reads the tables with `own_rows`
     needs_head = True  # an embedding model's checkpoint may have none
     shard = WHOLE
+    defers = False  # `load_ends` may leave matrices in their files, and give each as a `StoredMatrix`
+    _computed: Set[str] = frozenset()
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -122,7 +127,9 @@ class ModelLoader(ABC):
             else f"weights, which {type(self).__name__} reads whole"
         )
 
-    def load(self, files: WeightFiles, device_specs: DeviceSpecs, shard: Shard = WHOLE) -> NativeModel:
+    def load(
+        self, files: WeightFiles, device_specs: DeviceSpecs, shard: Shard = WHOLE, defers: bool = False
+    ) -> NativeModel:
         if indivisible := self.indivisible(shard.count):
             raise _unshared(shard, indivisible)
         files = self.unfused(files)
@@ -132,12 +139,11 @@ class ModelLoader(ABC):
             LayerWeights(files, f"{prefix}{index}.", scheme, {} if shard == WHOLE else layer.cuts(shard))
             for index, layer in enumerate(self.spec.layers)
         ]
-        if shard == WHOLE:
-            ends = self.load_ends(rest.shapes, rest.read, device_specs)
-            return NativeModel(self.spec, ends, layers, rest.notices)
-        own = copy.copy(self)  # so that `load_ends` is called as it is for a rank that is alone
-        own.shard = shard
+        own = copy.copy(self)  # so that `load_ends` is called in one way, whatever these are
+        own.shard, own.defers, own._computed = shard, defers, files.computed
         ends = own.load_ends(rest.shapes, rest.read, device_specs)
+        if shard == WHOLE:
+            return NativeModel(self.spec, ends, layers, rest.notices)
         if len(ends.embedding) != len(shard.of_width(self.spec.vocabulary)):
             raise _unshared(shard, f"weights, which {type(self).__name__} reads whole")
         return NativeModel(self.spec.sharded(shard), ends, layers, rest.notices)
@@ -152,6 +158,13 @@ class ModelLoader(ABC):
         ending = EMBEDDING_TABLE if self.is_tied(rest.shapes) else HEAD_TABLE
         table = next(name for name in rest.shapes if name.endswith(ending))
         return [rest.read(table, range(token, token + 1))[0].float() for token in tokens]
+
+    def stored_matrix(self, read: ReadTensor, name: str, rows: range, width: int) -> StoredMatrix:
+        return StoredMatrix(partial(read, name), rows, width, name in self._computed)
+
+    def stored_table(self, read: ReadTensor, name: str, width: int) -> StoredMatrix:
+        """As `own_rows`, unread."""
+        return self.stored_matrix(read, name, self.shard.of_width(self.spec.vocabulary), width)
 
     def _beside_layers(self, files: WeightFiles) -> "_Widened":
         """It checks the layers' shapes on the way."""

@@ -9,6 +9,7 @@ from vlplat.models.loader.base import Ends, ModelLoader, ReadTensor
 from vlplat.models.loader.device_spec import DeviceSpecs
 from vlplat.models.loader.pretrained import elements
 from vlplat.models.weights.files import Shape, check_shapes
+from vlplat.models.weights.stored_matrix import Matrix, StoredMatrix, narrowed
 
 
 class OriginalLoader(ModelLoader):
@@ -39,32 +40,47 @@ class OriginalLoader(ModelLoader):
         return elements(self._hollow_vision().parameters())
 
     def is_tied(self, stored: Mapping[str, Shape]) -> bool:
-        return False  # the head is read by itself, even where that reads the embedding table again
+        return bool(stored) and self._head_in(stored) == self.embedding
 
     def check_ends(self, stored: Mapping[str, Shape]) -> None:
         check_shapes(stored, self.end_tensors(stored))
 
     def load_ends(self, stored: Mapping[str, Shape], read: ReadTensor, device_specs: DeviceSpecs) -> Ends:
         self.check_ends(stored)
-        vision = self._hollow_vision()
+        vision, home = self._hollow_vision(), device_specs.vision
+        linears = {
+            f"{name}.weight": own for name, own in vision.named_modules() if type(own) is torch.nn.Linear
+        }
         sources, state = self._sources(vision), {}
+        unread: dict[torch.nn.Linear, StoredMatrix] = {}
         for name in filter(sources.__contains__, stored):  # in the files' order, so a shard is opened once
-            pieces = read(name).chunk(len(sources[name]))
-            for parameter, piece in zip(sources[name], pieces, strict=True):
-                state[parameter] = piece.to(
-                    device_specs.vision.device, device_specs.vision.dtype, copy=len(pieces) > 1
-                )
+            parameters = sources[name]
+            if self.defers and parameters.keys() <= linears.keys():
+                count, width = stored[name][0] // len(parameters), stored[name][1]
+                for index, own in enumerate(map(linears.__getitem__, parameters)):
+                    unread[own] = self.stored_matrix(
+                        read, name, range(index * count, (index + 1) * count), width
+                    )
+                    own.weight = torch.nn.Parameter(home.take(torch.empty(0)))
+                state |= {parameter: linears[parameter].weight for parameter in parameters}
+                continue
+            pieces = read(name).chunk(len(parameters))
+            for parameter, piece in zip(parameters, pieces, strict=True):
+                state[parameter] = piece.to(home.device, home.dtype, copy=len(pieces) > 1)
         vision.load_state_dict(state, assign=True)
         vision.eval().requires_grad_(False)
 
-        embedding = self.own_rows(read, self.embedding)  # rows are widened as they are looked up
-        narrower = min(device_specs.embeddings.dtype, embedding.dtype, key=lambda dtype: dtype.itemsize)
+        embedding: Matrix = self.stored_table(read, self.embedding, self.spec.hidden)
+        if not self.defers:
+            embedding = narrowed(embedding, device_specs.embeddings.device, device_specs.embeddings.dtype)
+        head = embedding if self.is_tied(stored) else self.stored_table(read, self.head, self.spec.hidden)
         return Ends(
-            embedding.to(device_specs.embeddings.device, narrower),
+            embedding,
             read(self.final_norm),
-            lambda: self.own_rows(read, self._head_in(stored)),
+            lambda: head,
             vision,
             lambda inputs: vision(inputs["pixel_values"]),
+            unread=unread,
         )
 
     def _head_in(self, stored: Mapping[str, Shape]) -> str:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -15,9 +15,12 @@ from vlplat.models.checkpoint import Checkpoint
 from vlplat.models.loader.base import EMBEDDING_TABLE, HEAD_TABLE, Ends, ModelLoader, ReadTensor
 from vlplat.models.loader.decoder_config import RopeAxes, decoder_spec
 from vlplat.models.loader.device_spec import DeviceSpec, DeviceSpecs
-from vlplat.models.loader.pretrained import check_loadable, elements, hollow_model, load_config, load_model
+from vlplat.models.loader.pretrained import check_loadable, elements, hollow_model, load_config
+from vlplat.models.loader.stand_ins import load_without_matrices
 from vlplat.models.specs import DecoderSpec
 from vlplat.models.weights.files import Shape
+from vlplat.models.weights.projection import CPU
+from vlplat.models.weights.stored_matrix import Matrix, StoredMatrix, narrowed
 from vlplat.placement.sharding import WHOLE
 from vlplat.protocol.errors import launch_error
 
@@ -63,44 +66,48 @@ class TransformersLoader(ModelLoader):
         check_loadable(stored, self.shell_config())
 
     def load_ends(self, stored: Mapping[str, Shape], read: ReadTensor, device_specs: DeviceSpecs) -> Ends:
-        together = device_specs.vision.device == device_specs.embeddings.device == device_specs.head.device
-        first = (
-            device_specs.vision if together else DeviceSpec(torch.device("cpu"), device_specs.vision.dtype)
-        )
-        tensors, stored_dtypes = {}, set()
-        for name in stored:
-            is_table = stored[name] == (self.spec.vocabulary, self.spec.hidden)
-            tensor = self.own_rows(read, name) if is_table and name.endswith(_TABLES) else read(name)
-            tensors[name] = first.take(tensor)
-            stored_dtypes |= {tensor.dtype} if is_table else set()
-        # Rows are widened as they are looked up.
-        table_dtype = min(
-            device_specs.embeddings.dtype,
-            reduce(torch.promote_types, stored_dtypes or [first.dtype]),
-            key=lambda d: d.itemsize,
-        )
-        with _without_load_report():  # transformers places them by its own renaming and tying rules
-            shell = load_model(tensors, self.shell_config(), {"": str(first.device)}, first.dtype)
+        vision, home, hidden = device_specs.vision, device_specs.embeddings, self.spec.hidden
 
-        table = shell.get_input_embeddings()
-        embedding, heads = (
-            table.weight.data.to(device_specs.embeddings.device, table_dtype),
-            [shell.get_output_embeddings().weight.data],
-        )
-        if shell.get_output_embeddings().weight is table.weight:
-            heads = [embedding]
+        def read_now(name: str) -> torch.Tensor:
+            is_table = stored[name] == (self.spec.vocabulary, hidden) and name.endswith(_TABLES)
+            return DeviceSpec(CPU, vision.dtype).take(self.own_rows(read, name) if is_table else read(name))
+
+        with _without_load_report():
+            shell, names = load_without_matrices(stored, read_now, self.shell_config(), vision.dtype)
+
+        def take_table(own: torch.Tensor) -> Matrix:
+            return self.stored_table(read, names.pop(own), hidden) if own in names else own.data
+
+        table, output = shell.get_input_embeddings(), shell.get_output_embeddings()
+        embedding, is_tied = take_table(table.weight), output.weight is table.weight
+        if not (self.defers and isinstance(embedding, StoredMatrix)):
+            embedding = torch.nn.Parameter(narrowed(embedding, home.device, home.dtype), requires_grad=False)
+        heads = [embedding if is_tied else take_table(output.weight)]
         shell.set_output_embeddings(None)
         final_norm = shell.get_decoder().norm.weight.data
         table.weight = None  # it stays in the shell, but must not follow it to the encoder's device
-        if not any(
-            tensor.is_meta for tensor in chain(shell.parameters(), shell.buffers())
-        ):  # the audit's to name
-            shell.to(device_specs.vision.device)
-        table.weight = embedding = torch.nn.Parameter(embedding, requires_grad=False)
-        if self.shard != WHOLE:  # an encoder must not take a rank's rows for the whole table
-            table.weight = torch.nn.Parameter(device_specs.vision.take(embedding[:0]), requires_grad=False)
+
+        matrices = {
+            own: self.stored_matrix(read, name, range(stored[name][0]), stored[name][1])
+            for own, name in names.items()
+        }
+        unread = {
+            module: matrices[module.weight]
+            for module in shell.modules()
+            if self.defers and type(module) is torch.nn.Linear and module.weight in matrices
+        }
+        left = {module.weight for module in unread}
+        for own in filter(lambda own: own not in left, matrices):
+            own.data = read_now(names[own])
+        if not any(own.is_meta for own in chain(shell.parameters(), shell.buffers())):  # the audit's to name
+            shell.to(vision.device)
+        if self.shard == WHOLE and isinstance(embedding, torch.Tensor):
+            table.weight = embedding
+        else:  # an encoder must not take a rank's rows for the whole table
+            table.weight = torch.nn.Parameter(vision.take(torch.empty(0, hidden)), requires_grad=False)
+        if self.shard != WHOLE:
             table.register_forward_pre_hook(_refuse_lookup)
-        return Ends(embedding, final_norm, heads.pop, shell, partial(self._encode_image, shell))
+        return Ends(embedding, final_norm, heads.pop, shell, partial(self._encode_image, shell), None, unread)
 
     def _hollow_vision(self) -> torch.nn.Module:
         shell = self._hollow_shell

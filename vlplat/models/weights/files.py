@@ -39,6 +39,7 @@ class WeightFiles:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.shapes: dict[str, Shape] = {}
         self.in_float32: set[str] = set()
+        self.computed: set[str] = set()  # as they are read, by an adapter
         self.low_ranks: dict[str, ReadLowRank] = {}  # an adapter's, by the quantised layer's name
         self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         self._lock = threading.Lock()

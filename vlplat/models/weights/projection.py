@@ -142,14 +142,14 @@ class ByteMatrix:
         inputs = None if self.inputs is None else self.inputs.to(device, torch.int32)
         return replace(self, codes=codes, scales=scales, zeros=zeros, inputs=inputs)
 
-    def widened(self, outputs: slice = slice(None)) -> torch.Tensor:
+    def widened(self, outputs: slice | torch.Tensor = slice(None)) -> torch.Tensor:
         """In float32, and in the order of the codes."""
         weights, depth = self._values(self.codes[outputs]), self.codes.shape[1]
         if self.zeros is not None:
             weights -= self.zeros[outputs].repeat_interleave(self.group, 1)[:, :depth]
         return weights.mul_(self.scales[outputs].repeat_interleave(self.group, 1)[:, :depth])
 
-    def dense(self, outputs: slice = slice(None)) -> torch.Tensor:
+    def dense(self, outputs: slice | torch.Tensor = slice(None)) -> torch.Tensor:
         weights = self.widened(outputs)
         if self.inputs is None:
             return weights

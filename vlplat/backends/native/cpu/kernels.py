@@ -22,6 +22,7 @@ from vlplat.models.specs import DeltaNetSpec, ExpertsSpec, LayerSpec, MixerSpec
 from vlplat.models.weights.layers import LayerWeights
 from vlplat.models.weights.projection import Projection, Weight
 from vlplat.models.weights.rounding import round_to_int8
+from vlplat.models.weights.stored_matrix import ALL_READ, Unread
 from vlplat.protocol.models import Quantize
 
 
@@ -56,8 +57,8 @@ class CpuKernels(Kernels):
             self.used.add(type(weight).__name__.removesuffix("Matrix").lower())
         return PackedMatrix(self._code, weight, bias)
 
-    def tune_encoder(self, encoder: torch.nn.Module) -> None:
-        super().tune_encoder(encoder)
+    def tune_encoder(self, encoder: torch.nn.Module, unread: Unread = ALL_READ) -> None:
+        super().tune_encoder(encoder, unread)
         attend_with(self._code, encoder)
         # Patches often leave a convolution transposed, and every sum with them would then be too.
         for block in blocks_of(encoder):
@@ -75,5 +76,5 @@ class CpuKernels(Kernels):
         return True
 
     def _encoder_linear(self, weight: torch.Tensor, bias: torch.Tensor | None, gelu: str | None) -> Function:
-        held = round_to_int8(weight, rounds_inputs=True) if self._quantize == "int8" else weight
+        held = round_to_int8(weight, rounds_inputs=True) if self._rounds_encoder else weight
         return PackedMatrix(self._code, held, bias, gelu)

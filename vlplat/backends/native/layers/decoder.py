@@ -12,14 +12,16 @@ from vlplat.backends.devices.audit import Placed, held_tensors
 from vlplat.backends.native.layers.attention import WithAttention
 from vlplat.backends.native.layers.kernels import Kernels
 from vlplat.backends.native.layers.layer import Layer, LayerFunction
+from vlplat.backends.native.layers.linear import Function
 from vlplat.backends.native.layers.rope import Rope
 from vlplat.backends.native.layers.vocabulary import GatheredHead
 from vlplat.backends.native.step import Batch, StepChunk
 from vlplat.backends.native.upload import upload
-from vlplat.models.loader.base import NativeModel
+from vlplat.models.loader.base import Ends, NativeModel
 from vlplat.models.loader.device_spec import DeviceSpec, DeviceSpecs
 from vlplat.models.specs import AttentionSpec, LayerSpec
 from vlplat.models.weights.layers import LayerWeights
+from vlplat.models.weights.stored_matrix import StoredMatrix
 from vlplat.placement.footprint import CacheSpec
 from vlplat.placement.limits import LOADERS
 from vlplat.placement.memory import PoolSizes
@@ -41,7 +43,6 @@ class Decoder:
         self.spec = spec = model.spec
         self.device_specs, self.head_kernels = device_specs, kernels[device_specs.head]
         self._kernels = kernels
-        self._embedding = kernels[device_specs.embeddings].embedding(model.ends.embedding, spec.vocabulary)
         self._final_norm = self.head_kernels.layer_norm(spec.layers[-1], model.ends.final_norm)
         # Layers with one mixer on one device are a group, which shares a step's rotation and layout.
         placed = [(layer.mixer, home) for layer, home in zip(spec.layers, device_specs.layers, strict=True)]
@@ -51,9 +52,9 @@ class Decoder:
             Rope(mixer, home.device) if isinstance(mixer, AttentionSpec) else None
             for mixer, home in self.groups
         ]
-        # The largest matrix goes first, while there is room for its copies.
-        head = self.head_kernels.head if has_head else lambda _: torch.nn.Identity()
-        self._head = head(model.ends.take_head())
+        # The largest matrices go first, while there is room for their copies.
+        self._embedding, self._head = self._load_tables(model.ends, has_head)
+        system.release_freed_memory()
         if has_head and self.head_kernels.group.shard.count > 1:
             self._head = GatheredHead(self._head, spec.vocabulary, self.head_kernels.group)
         load_inputs = model.ends.load_layer_inputs
@@ -71,6 +72,13 @@ class Decoder:
             self._layers = list(pool.map(load, spec.layers, model.layers, device_specs.layers))
         for device in device_specs.devices:
             hardware.release_cached_memory(device)
+
+    def _load_tables(self, ends: Ends, has_head: bool) -> tuple[Function, Function]:
+        head, own = ends.take_head(), self._kernels[self.device_specs.embeddings]
+        if has_head and head is ends.embedding and isinstance(head, StoredMatrix) and own is self.head_kernels:
+            return own.tied(head, self.spec.vocabulary)
+        packed = self.head_kernels.head(head) if has_head else torch.nn.Identity()
+        return own.embedding(ends.embedding, self.spec.vocabulary), packed
 
     def tensors(self) -> Iterator[Placed]:
         for table in (self._embedding, self._layer_inputs):

@@ -17,6 +17,9 @@ class Int8Linear:
         y = self._multiply(x if self.matrix.inputs is None else x.index_select(-1, self.matrix.inputs))
         return y if self.bias is None else y.add_(self.bias)
 
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.matrix.dense(ids)
+
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
         return multiply_in_slices(x, self.matrix.outputs, self._at_once, self._widened)
 

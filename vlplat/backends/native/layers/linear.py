@@ -19,12 +19,13 @@ from vlplat.backends.devices.collectives import ALONE
 from vlplat.backends.native.layers import int4
 from vlplat.backends.native.layers.int8 import Int8Linear
 from vlplat.backends.native.layers.low_rank import LowRankLinear
-from vlplat.backends.native.layers.vocabulary import Embedding
+from vlplat.backends.native.layers.vocabulary import Embedding, Table
 from vlplat.models.loader.device_spec import DeviceSpec
 from vlplat.models.specs import LayerSpec
 from vlplat.models.weights.layers import LayerWeights
 from vlplat.models.weights.projection import CPU, ByteMatrix, Fp8Matrix, Int4Matrix, Projection, Weight, fuse
 from vlplat.models.weights.rounding import round_to
+from vlplat.models.weights.stored_matrix import ALL_READ, Matrix, StoredMatrix, Unread
 from vlplat.protocol.errors import launch_error
 from vlplat.protocol.models import Quantize
 
@@ -93,12 +94,32 @@ class LinearKernels:
         """A GPU unpacks its own weights. A matrix with cut inputs is rounded as the whole one would be."""
         return replace(weights, quantize=self._quantize, device=self._packing_device)
 
-    def embedding(self, rows: torch.Tensor, vocabulary: int) -> Function:
-        return Embedding(rows, vocabulary, self.dtype, self.group)
+    def embedding(self, rows: Matrix, vocabulary: int) -> Function:
+        """A table that is in memory already stays as it is, since the encoder may hold it too."""
+        table: torch.Tensor | Table
+        if isinstance(rows, torch.Tensor):
+            table = rows
+        elif self._quantize:
+            table = Int8Linear(rows.in_int8(self._packing_device), None, self.device)
+        else:
+            table = rows.read(self.device, self.dtype)
+        return Embedding(table, vocabulary, self.dtype, self.group)
 
-    def head(self, weight: torch.Tensor) -> Function:
+    def head(self, weight: Matrix) -> Function:
         """In 8 bits at the least, since its errors go straight into the choice of a token."""
-        return self.linear(round_to("int8", weight, self._packing_device) if self._quantize else weight)
+        if not self._quantize:
+            return self.linear(weight if torch.is_tensor(weight) else weight.read(self.device, self.dtype))
+        if isinstance(weight, StoredMatrix):
+            return self.linear(weight.in_int8(self._packing_device))
+        return self.linear(round_to("int8", weight, self._packing_device))
+
+    def tied(self, table: StoredMatrix, vocabulary: int) -> tuple[Function, Function]:
+        """An embedding and a head that hold one matrix, unless the head's layout hides its rows."""
+        rows = table if self._quantize else table.read(self.device, self.dtype)
+        head = self.head(rows)
+        if isinstance(head, Table):
+            return Embedding(head, vocabulary, self.dtype, self.group), head
+        return self.embedding(rows, vocabulary), head
 
     def linear(self, weight: Weight, bias: torch.Tensor | None = None) -> Function:
         """For the decoder, which mostly sees a few rows."""
@@ -128,9 +149,11 @@ class LinearKernels:
             return lambda x: (x * scale).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor))
         return lambda x: functional.rms_norm(x, (width,), None, eps) * weight
 
-    def tune_encoder(self, encoder: torch.nn.Module) -> None:
+    def tune_encoder(self, encoder: torch.nn.Module, unread: Unread = ALL_READ) -> None:
         """Swap the linear layers inside one of transformers' models, which see many rows."""
         if not self._swaps_encoder_layers():
+            for module, matrix in unread.items():
+                module.weight.data = matrix.read(self.device, self.dtype).to(self.dtype)
             return
         gelus = {}
         for module in list(encoder.modules()):
@@ -140,17 +163,25 @@ class LinearKernels:
                     gelus[linear] = gelu
                     setattr(module, activation, torch.nn.Identity())
             if type(module) is torch.nn.Linear:  # the owner of a subclass may read the weight itself
-                packed = self._encoder_linear(module.weight.data, module.bias, gelus.get(module))
+                weight = (
+                    unread[module].read(self.device, self.dtype) if module in unread else module.weight.data
+                )
+                packed = self._encoder_linear(weight, module.bias, gelus.get(module))
                 module.forward = packed  # type: ignore[method-assign, assignment]
                 module.weight.data = module.weight.new_empty(0)  # its dtype and device still answer
 
     def _swaps_encoder_layers(self) -> bool:
-        return self._quantize == "int8" or self._has_onednn
+        return self._rounds_encoder or self._has_onednn
+
+    @property
+    def _rounds_encoder(self) -> bool:
+        """To 8 bits: it would not bear 4."""
+        return self._quantize == "int8" or (self._quantize == "int4" and self.device.type == "cpu")
 
     def _encoder_linear(self, weight: torch.Tensor, bias: torch.Tensor | None, gelu: str | None) -> Function:
-        if self._quantize != "int8":
+        if not self._rounds_encoder:
             self.used.add("oneDNN")
-            return onednn(weight, bias, _ENCODER_ROWS, gelu)
+            return onednn(weight.to(self.dtype), bias, _ENCODER_ROWS, gelu)
         linear = self.linear(round_to("int8", weight, weight.device), bias)
         return linear if gelu is None else lambda x: functional.gelu(linear(x), approximate=gelu)
 

@@ -1,6 +1,7 @@
 """The tables that have a row for each token. Under tensor parallelism a rank has its own run of rows."""
 
 from collections.abc import Callable
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch.nn.functional import pad
@@ -9,20 +10,32 @@ from vlplat.backends.devices.collectives import RankGroup
 from vlplat.placement.sharding import Shard
 
 
+@runtime_checkable
+class Table(Protocol):
+    """A packed or quantised matrix, whose rows can be looked up."""
+
+    def rows(self, ids: torch.Tensor, /) -> torch.Tensor: ...
+
+
 class Embedding:
     """Rows are widened as they are looked up. A rank gives zeros for the tokens of the others."""
 
-    def __init__(self, rows: torch.Tensor, vocabulary: int, dtype: torch.dtype, group: RankGroup) -> None:
-        self.rows, self._dtype, self._group = rows, dtype, group
-        self._first = group.shard.of_width(vocabulary).start
+    def __init__(
+        self, table: torch.Tensor | Table, vocabulary: int, dtype: torch.dtype, group: RankGroup
+    ) -> None:
+        self._table, self._dtype, self._group = table, dtype, group
+        self._own = group.shard.of_width(vocabulary)
 
     def __call__(self, token_ids: torch.Tensor) -> torch.Tensor:
         if self._group.shard.count == 1:
-            return self.rows[token_ids].to(self._dtype)
-        places = token_ids - self._first
-        own = places.clamp(0, len(self.rows) - 1)
-        rows = self.rows[own].to(self._dtype).masked_fill_((own != places)[:, None], 0)
-        return self._group.all_reduce(rows)
+            return self._rows(token_ids)
+        places = token_ids - self._own.start
+        own = places.clamp(0, len(self._own) - 1)
+        return self._group.all_reduce(self._rows(own).masked_fill_((own != places)[:, None], 0))
+
+    def _rows(self, ids: torch.Tensor) -> torch.Tensor:
+        table = self._table
+        return (table[ids] if isinstance(table, torch.Tensor) else table.rows(ids)).to(self._dtype)
 
 
 class GatheredHead:

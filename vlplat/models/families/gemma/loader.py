@@ -1,7 +1,7 @@
 """Gemma's tensors beside its layers: the per-layer embeddings are read here, and the audio tower never."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from vlplat.models.loader.transformers import TransformersLoader
 from vlplat.models.specs import DecoderSpec
 from vlplat.models.weights.files import Shape, check_shapes
 from vlplat.models.weights.projection import Projection
+from vlplat.models.weights.stored_matrix import StoredMatrix
 
 _TABLE, _PROJECTION, _NORM = (
     f"model.language_model.{name}.weight"
@@ -43,8 +44,8 @@ class GemmaLoader(TransformersLoader):
         ends = super().load_ends(self._for_shell(stored), read, device_specs)
         if not self.spec.layer_input_width:
             return ends
-        read_table = partial(self.own_rows, read, _TABLE)
-        return replace(ends, load_layer_inputs=partial(PerLayerEmbeddings, self.spec, read, read_table))
+        table = self.stored_table(read, _TABLE, self.spec.layer_input_width)
+        return replace(ends, load_layer_inputs=partial(PerLayerEmbeddings, self.spec, read, table))
 
     def shell_config(self) -> Any:
         config = super().shell_config()
@@ -72,14 +73,9 @@ class PerLayerEmbeddings:
     """A token's input to each layer: its row of a second table, and a projection of its embedding."""
 
     def __init__(
-        self,
-        spec: DecoderSpec,
-        read: ReadTensor,
-        read_table: Callable[[], torch.Tensor],
-        operations: Operations,
+        self, spec: DecoderSpec, read: ReadTensor, table: StoredMatrix, operations: Operations
     ) -> None:
-        table, norm = read_table(), read(_NORM)
-        table = table.to(operations.device, min(table.dtype, operations.dtype, key=lambda d: d.itemsize))
+        norm = read(_NORM)
         self._look_up = operations.embedding(table, spec.vocabulary)
         self._project = operations.fused([Projection(read(_PROJECTION))])
         self._norm = operations.rms_norm(norm, spec.layers[0].norm_eps, True)
