@@ -182,9 +182,26 @@ def test_entry_with_its_attention_in_16_bits_is_sized_as_its_config_says(tmp_pat
     assert totals[0] == pytest.approx(totals[1], rel=0.01)
 
 
+def test_sizes_on_a_cpu_follow_the_model_and_the_cores(published):
+    def planned(name, cores):
+        [host] = devices("cpu=1TiB")
+        return make_plan(
+            footprint_of(published(name)), [host.model_copy(update={"cores": cores})], LaunchOptions()
+        )
+
+    few, many, large = planned(SMALL, 2), planned(SMALL, 64), planned(QWEN_7B, 2)
+    assert (few.max_running_requests, few.preprocessed_images, few.notices) == (32, 1, [])
+    assert (many.max_running_requests, many.preprocessed_images) == (256, 6)
+    assert few.devices[0].working_bytes < many.devices[0].working_bytes
+    assert few.feature_cache_bytes < large.feature_cache_bytes
+    assert few.pixel_cache_bytes < large.pixel_cache_bytes
+    for own in (few, large):
+        assert own.devices[0].kv_cache_bytes == pytest.approx(own.weights_bytes / 2, rel=0.05)
+
+
 def test_pool_is_sixteen_contexts_within_a_share_of_what_is_free(plan):
     assert plan(SMALL, "cuda:0=80GiB").kv_cache_tokens == 16 * 32_768
-    for assume, share in (("cuda:0=8GiB", 0.9), ("cpu=16GiB", 0.5), ("mps=12GiB", 0.5)):
+    for assume, share in (("cuda:0=8GiB", 0.9), ("cpu=9GiB", 0.5), ("mps=12GiB", 0.5)):
         use = plan(SMALL, assume).devices[0]
         assert use.kv_cache_bytes / (use.kv_cache_bytes + use.headroom_bytes) == pytest.approx(
             share, abs=0.01
@@ -274,7 +291,10 @@ def test_users_map_that_overfills_a_device_is_refused(plan):
 def test_weights_stored_in_float32_are_counted_so_on_a_cpu(published, tmp_path):
     shutil.copy(published(QWEN) / "config.json", tmp_path)
     change_json(tmp_path / "config.json", lambda config: config.update(torch_dtype="float32"))
-    assert plan_for(tmp_path, "cpu=99GiB").weights_bytes == 2 * 19_313_870_336
+    assert plan_for(tmp_path, "cpu=99GiB", dtype="float32").weights_bytes == 2 * 19_313_870_336
+    assert (
+        1 < plan_for(tmp_path, "cpu=99GiB").weights_bytes / 19_313_870_336 < 1.1
+    )  # rounded, but for a table
 
 
 @pytest.mark.parametrize("text", ["", "cuda:0", "cuda:0=lots", "gpu=8GiB", "cpu=1GiB,cpu=2GiB", "cpu=-1GiB"])

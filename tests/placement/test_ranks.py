@@ -239,7 +239,8 @@ def test_each_rank_holds_the_weights_and_the_cache_that_were_planned(
     tiny, tmp_path, monkeypatch, kind, variant, count
 ):
     monkeypatch.setattr("torch.backends.mkldnn.is_available", lambda: False)  # its tensors hide their size
-    backend = backend_for(VARIANTS[variant](tiny(kind), tmp_path), options := LaunchOptions(tp=count))
+    options = LaunchOptions(tp=count, dtype="float32")
+    backend = backend_for(VARIANTS[variant](tiny(kind), tmp_path), options)
     model = backend.footprint
     plan, total = make_plan(model, devices("cpu=64GiB"), options), 0
     for rank in range(count):

@@ -28,6 +28,10 @@ def create_backend(config: ModelConfig) -> Backend[Any]:
             if name not in points.names:
                 known = ", ".join(point.name for point in points)
                 raise launch_error(f"There is no backend {name!r}. Give --backend one of: auto, {known}.")
+            if name == "native":
+                from vlplat.backends.devices.imports import skip_triton_without_gpus  # it imports torch
+
+                skip_triton_without_gpus()
             kind: type[Backend[Any]] = points[name].load()
             cannot_quantize = name in _AUTOMATIC and options.quantize and "quantize" not in kind.supports
             if (reason := "it has no --quantize" if cannot_quantize else _refusal(kind, config)) is None:

@@ -58,7 +58,9 @@ def _draw(made: Plan) -> Text:
         modules = describe_modules([module for module in held if module != VISION or not made.ranks])
         text.append(f"\n{use.name}", "bold")
         text.append(f" ({format_size(max(0, use.free_bytes))} free): ")
-        text.append(f"{_ranks_on(use.name, made.ranks)}{modules}, in {use.dtype}\n" if modules else processes)
+        text.append(
+            f"{_ranks_on(use.name, made.ranks)}{modules}, {_precision(use)}\n" if modules else processes
+        )
         text += _bar(use)
     summary = (
         f"It fits, with a context of {made.context_length:,} and a KV cache of {made.kv_cache_tokens:,} "
@@ -69,6 +71,11 @@ def _draw(made: Plan) -> Text:
         summary += f"\nAll {made.fitting_replicas:,} replicas fit. These figures are the first one's."
     notes = [f"Note: {notice}" for notice in made.notices]
     return text.append(printable("\n".join(["", made.refusal or summary, *notes])))
+
+
+def _precision(use: DeviceUse) -> str:
+    cache = use.kv_cache_dtype
+    return f"in {use.dtype}" + (f" with a {cache} KV cache" if cache not in (None, use.dtype) else "")
 
 
 def _ranks_on(device: str, ranks: list[str]) -> str:

@@ -131,6 +131,7 @@ class Footprint(BaseModel):
     image: ImageLoad
     whole_images: bool = False  # an image's tokens see each other, and so run in one step
     defers: bool = False  # its tables and its encoder's matrices are read only as they are packed
+    has_cpu_kernels: bool = False  # the compiled ones
     # Stored in 16 bits, and kept so on a CPU that computes in float32.
     narrow_matrices: bool = False
     narrow_embeddings: bool = False
@@ -139,6 +140,11 @@ class Footprint(BaseModel):
     quantised_ref: str | None = None  # a catalogue entry with the same shape in 4 bits
     quantised_layers: list[LayerSize] = []
     quantised_shardings: Shardings = {}
+
+    def parameters(self) -> int:
+        """About. A byte of a quantised checkpoint counts as two."""
+        layers = sum(size.matrices + 2 * size.packed_bytes for size in self.layers)
+        return layers + self.vision + (2 - self.tied) * self.vocabulary * self.hidden
 
     def quantised(self) -> "Footprint":
         """That of `quantised_ref`."""

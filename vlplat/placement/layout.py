@@ -9,7 +9,14 @@ from operator import add
 from vlplat.placement.device_map import modules_of
 from vlplat.placement.engine_memory import EngineCosts
 from vlplat.placement.footprint import Footprint
-from vlplat.placement.limits import BLOCK_SIZE, LEAST_IMAGE_LIMITS, USUAL_LIMITS, BatchLimits, ImageLimits
+from vlplat.placement.limits import (
+    BLOCK_SIZE,
+    HOST_POOL_BYTES,
+    LEAST_IMAGE_LIMITS,
+    USUAL_LIMITS,
+    BatchLimits,
+    ImageLimits,
+)
 from vlplat.placement.memory import Costs, PoolSizes, Share
 from vlplat.protocol.models import LaunchOptions
 from vlplat.protocol.placement import EMBEDDINGS, HEAD, HOST, VISION, Device, Dtype, devices_in, layer
@@ -46,6 +53,10 @@ class PlanInputs:
     def is_recurrent(self) -> bool:
         return any(size.cache.state_width for size in self.model.layers)
 
+    @property
+    def is_native(self) -> bool:
+        return self.model.batches and not self.model.engine
+
     def default_image_tokens(self, context: int) -> int:
         """One image's limit where nobody gives a budget. It leaves room to ask about the image."""
         usual = self.model.image.usual_tokens or context
@@ -57,8 +68,11 @@ class PlanInputs:
 
     def is_exact(self, device: str) -> bool:
         """Unless a dtype is asked for, our own engine rounds on a CPU where that is faster or smaller."""
-        is_native = self.model.batches and not self.model.engine
-        return not (is_native and device == HOST and self.options.dtype == "auto")
+        return not (self.is_native and device == HOST and self.options.dtype == "auto")
+
+    def is_on_host(self, used: Sequence[str]) -> bool:
+        """Wholly, in our own engine."""
+        return self.is_native and set(used) == {HOST}
 
     def dtype(self, device: str, used: Sequence[str]) -> Dtype:
         if self.model.engine and self.model.engine.dtype:
@@ -71,7 +85,7 @@ class PlanInputs:
 
     def costs(self, device: str, used: Sequence[str], context: int) -> Costs:
         has_float8 = all(name.startswith("cuda") and self.devices[name].has_float8 for name in used)
-        return (EngineCosts if self.model.engine else Costs)(
+        costs = (EngineCosts if self.model.engine else Costs)(
             self.model,
             device,
             self.dtype(device, used),
@@ -81,7 +95,9 @@ class PlanInputs:
             self.options.quantize,
             self.batch,
             self.images,
+            exact=self.is_exact(device),
         )
+        return costs.with_host_limits(self.devices[HOST].cores) if self.is_on_host(used) else costs
 
     def pool_share(self, device: str, is_least: bool = False) -> float:
         if self.options.kv_cache is not None:
@@ -204,6 +220,8 @@ class Layout:
         room = (self.free(device) - self.shares[device].fixed) * self.problem.pool_share(device)
         if device.startswith("cuda"):
             room = min(room, self.problem.devices[device].total_bytes * _GPU_POOL_CAP)
+        if self.problem.is_on_host(self.used):  # a byte for each parameter
+            room = min(room, max(HOST_POOL_BYTES, self.problem.model.parameters()))
         return int(room)
 
 

@@ -1,7 +1,7 @@
 """What each part of a model takes on a device, in bytes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vlplat.placement import limits
@@ -17,11 +17,13 @@ _CUDA_HOST_BYTES = 1024 * _MIB  # what CUDA's libraries add to that
 _CUDA_CONTEXT_BYTES = 512 * _MIB  # on each GPU
 _NCCL_BYTES, _NCCL_HOST_BYTES = 768 * _MIB, 256 * _MIB  # its kernels and buffers, for each rank
 _QUANTISED_BYTES = {"int8": 1 + 4 / limits.INT8_GROUP, "int4": 0.5 + 4 / limits.INT4_GROUP}  # with scales
+_ROUNDED_BYTES = 2 + 4 / 128  # at most, of a weight on CPU kernels that need not be exact
 _CUBLAS_BYTES = 32 * _MIB  # its workspace, for each stream
 _GRAPH_LAYER_BYTES = 64 * 2**10  # the driver's copy of a layer's launches, in one graph
 _SAMPLING_BYTES = 80  # for each logit in hand; a sort takes most
 _UNPACKED_COPIES, _ROUNDING_BYTES = 3, 24  # the second for each weight in hand
 _DELTA_NET_BYTES = 48  # for each of a token's channels, in the chunked form's float32 copies
+_DECODED_BYTES = 48 * _MIB  # of a photograph of 12 megapixels
 _FEATURE_CONTEXTS = 8  # the feature cache holds the images of this many full contexts
 
 
@@ -76,6 +78,7 @@ class Costs:
     images: ImageLimits = LEAST_IMAGE_LIMITS
     rank: int = 0
     rank_count: int = 1
+    exact: bool = True
 
     @cached_property
     def own(self) -> Footprint | RankSize:
@@ -91,6 +94,14 @@ class Costs:
         return 4 if self.dtype == "float32" else 2
 
     @property
+    def kv_dtype(self) -> Dtype:
+        return self.dtype
+
+    @property
+    def kv_itemsize(self) -> int:
+        return 4 if self.kv_dtype == "float32" else 2
+
+    @property
     def vision_dtype(self) -> Dtype:
         return "float32" if self.dtype == "float16" and self.model.vision_overflows_float16 else self.dtype
 
@@ -103,20 +114,52 @@ class Costs:
         return limits.HOST_STEP_TOKENS if self.device == HOST else self.batch.step_tokens
 
     @property
+    def token_feature_bytes(self) -> int:
+        return self.model.hidden * self.model.image.features * self.vision_itemsize
+
+    @property
     def feature_cache_bytes(self) -> int:
-        token = self.model.hidden * self.model.image.features * self.vision_itemsize
-        most = min(self.batch.feature_cache_bytes, _FEATURE_CONTEXTS * self.context * token)
+        most = min(
+            self.batch.feature_cache_bytes, _FEATURE_CONTEXTS * self.context * self.token_feature_bytes
+        )
         return most if self.model.batches and self.rank == 0 else 0
 
     @property
     def image_patches(self) -> int:
         return round(self.image_tokens * self.model.image.patches_per_token)
 
+    @property
+    def image_bytes(self) -> int:
+        """Of the largest image's pixels, as a processor gives them."""
+        return self.image_patches * self.model.image.patch_pixels * 4
+
+    def with_host_limits(self, cores: int) -> "Costs":
+        """Its limits, lowered to what suits this model on a CPU alone."""
+        batch, images, least = self.batch, self.images, limits.HOST_CACHE_BYTES
+        running = max(limits.HOST_RUNNING, limits.HOST_RUNNING_PER_CORE * cores)
+        features = limits.HOST_CACHED_IMAGES * self.image_tokens * self.token_feature_bytes
+        features = max(least, features, self.model.parameters() // 8)
+        pixels = max(least, int(limits.HOST_CACHED_IMAGES * self.image_bytes / limits.USUAL_PIXEL_SHARE))
+        at_once = max(1, cores // limits.HOST_CORES_PER_IMAGE)
+        return replace(
+            self,
+            batch=replace(
+                batch,
+                max_running=min(batch.max_running, running),
+                feature_cache_bytes=min(batch.feature_cache_bytes, features),
+            ),
+            images=replace(
+                images,
+                pixel_cache_bytes=min(images.pixel_cache_bytes, pixels),
+                preprocessed_images=min(images.preprocessed_images, at_once),
+            ),
+        )
+
     def cache(self, size: LayerSize) -> CacheSpec:
         return self.own.layers[size.kind].cache if isinstance(self.own, RankSize) else size.cache
 
     def kv_token(self, layers: list[LayerSize]) -> int:
-        return sum(self.cache(size).token_width for size in layers) * self.itemsize
+        return sum(self.cache(size).token_width for size in layers) * self.kv_itemsize
 
     def layer(self, size: LayerSize) -> int:
         itemsize = 1 if size.float8 and self.has_float8 else self._matrix_itemsize(self.quantize)
@@ -135,31 +178,21 @@ class Costs:
         model = self.model
         here = {module for module, device in device_map.items() if device == self.device}
         layers = [size for index, size in enumerate(model.layers) if layer(index) in here]
-        table = self.own.vocabulary * model.hidden
-        weights = sum(map(self.layer, layers)) + (VISION in here) * (
-            model.vision * self.vision_itemsize - self._vision_saving()
-        )
-        if EMBEDDINGS in here:
-            further = (self.own.vocabulary + model.hidden) * model.layer_input_width
-            weights += (table + further) * (2 if model.narrow_embeddings else self.itemsize)
-        if HEAD in here:
-            is_packed = model.batches and (self.device == HOST or self.itemsize == 4 or self.quantize)
-            shared = model.tied and EMBEDDINGS in here and not is_packed
-            head = int(table * self._matrix_itemsize(self.quantize and "int8"))
-            head = table * self.itemsize if model.wide_head and not self.quantize else head
-            weights += model.hidden * self.itemsize + (not shared) * head
+        in_layers = sum(map(self.layer, layers))
+        weights = in_layers + self._tables(EMBEDDINGS in here, HEAD in here)
+        weights += (VISION in here) * (model.vision * self.vision_itemsize - self._vision_saving())
 
         working = bool(layers) * self._step() + (HEAD in here) * self._logits(self.itemsize)
         working += (VISION in here) * self.feature_cache_bytes
-        # The encoder is packed before any layer is read.
-        working = max(working, (VISION in here) * self._vision_saving() - sum(map(self.layer, layers)))
+        if VISION in here and not model.defers:  # the encoder is read whole, and packed before any layer
+            working = max(working, self._vision_saving() - in_layers)
         is_shared = self.rank_count > 1
         if self.device == HOST:
             # Loading is over before anything else begins.
             working = max(
                 working + self._image_caches() + self._logits(4) * (HEAD not in here and self.rank == 0),
                 self._loading(layers),
-                (EMBEDDINGS not in here) * self.own.vocabulary * model.layer_input_width * 2,  # read whole
+                self._loading_tables(HEAD in here) - in_layers,
             )
             uses_cuda = any(device.startswith("cuda") for device in device_map.values())
             working += _PROCESS_BYTES + uses_cuda * (_CUDA_HOST_BYTES + is_shared * _NCCL_HOST_BYTES)
@@ -184,26 +217,61 @@ class Costs:
     def _is_tuned(self) -> bool:
         return self.device == HOST and self.dtype == "float32"
 
+    @property
+    def _is_compiled(self) -> bool:
+        return self._is_tuned and self.model.has_cpu_kernels
+
+    @property
+    def _rounds_matrices(self) -> bool:
+        return self._is_compiled and not self.exact
+
+    def _tables(self, has_embeddings: bool, has_head: bool) -> int:
+        model, rows = self.model, self.own.vocabulary
+        rounded, stored = _QUANTISED_BYTES["int8"], 2 if model.narrow_embeddings else self.itemsize
+        embedding = rounded if self.quantize and model.defers else stored
+        head = self._matrix_itemsize(self.quantize and "int8")
+        if model.wide_head and not (self.quantize or self._rounds_matrices):
+            head = self.itemsize
+        if model.tied and has_embeddings and has_head:
+            if model.defers and (self.quantize or self._is_compiled):  # rows are looked up in the head
+                embedding = 0
+            elif not (model.batches and (self.device == HOST or self.itemsize == 4 or self.quantize)):
+                head = 0
+        further = model.layer_input_width * (
+            rows * (rounded if self.quantize else stored) + model.hidden * stored
+        )
+        return int(
+            has_embeddings * (rows * model.hidden * embedding + further)
+            + has_head * model.hidden * (rows * head + self.itemsize)
+        )
+
     def _matrix_itemsize(self, quantize: Quantize | None) -> float:
         if quantize:
             return _QUANTISED_BYTES[quantize]
+        if self._rounds_matrices:
+            return _ROUNDED_BYTES
         return 2 if self._is_tuned and self.model.narrow_matrices else self.itemsize
 
     def _widening(self, count: int) -> int:
         """What so many weights cost more for not being kept in 16 bits."""
-        return 0 if self.quantize else int(count * (self.itemsize - self._matrix_itemsize(None)))
+        if self.quantize or self._rounds_matrices:
+            return 0
+        return int(count * (self.itemsize - self._matrix_itemsize(None)))
 
     def _vision_saving(self) -> int:
-        """By packing the encoder's matrices, which are first loaded whole."""
-        if self.quantize == "int8":
-            return int(self.model.vision_matrices * (self.vision_itemsize - 1 - 8 / limits.INT8_GROUP))
+        """By packing the encoder's matrices."""
+        if self.quantize == "int8" or (self.quantize and self.device == HOST):
+            return int(self.model.vision_matrices * (self.vision_itemsize - _QUANTISED_BYTES["int8"]))
         return int(self.model.vision_matrices * (self.itemsize - self._matrix_itemsize(None)))
 
     def _step(self) -> int:
         model = self.model
         tokens = self.step_tokens if model.batches else self.context
         tokens += model.whole_images * 2 * self.image_tokens  # two chunks can each run on to an image's end
+        if self._is_compiled:  # they attend where the cache lies
+            return self._activations(tokens)
         gathered = max(self.context, limits.GROUP_SLOTS * model.batches) * self.own.kv_width
+        gathered += (not self.exact) * gathered // 2  # before it is widened
         mask = model.batches * tokens * self.context
         in_torch = not self._is_tuned and any(size.cache.state_width for size in model.layers)
         chunked = in_torch * tokens * _DELTA_NET_BYTES * self.own.query_width
@@ -262,8 +330,9 @@ class Costs:
         in_pass = 4 * images.encoder_patches * patch  # joined, and copied to pinned memory
         if self.rank:  # it is sent the images that it encodes
             return max(in_pass, 2 * self.image_patches * patch)
-        # The decoders have three lanes, and processors copy as they go.
-        lanes = max(limits.IMAGE_THREADS, images.workers) * 3 * 4 * self.image_patches * patch
+        # Processors copy as they go. Each of the decoders' threads may hold a picture meanwhile.
+        lanes = max(images.preprocessed_images, 3 * images.workers) * 4 * self.image_bytes
+        lanes += (limits.PREPROCESSED_IMAGES - images.preprocessed_images) * _DECODED_BYTES
         processes = 0 if self.model.engine else images.workers * _IMAGE_WORKER_BYTES
         return images.pixel_cache_bytes + lanes + processes + in_pass
 
@@ -279,3 +348,12 @@ class Costs:
         """Each loader holds the largest fused matrix as stored and as joined, and may widen or round it."""
         copies = 10 if self.quantize or (layers and self._is_tuned) else 4
         return self.model.batches * limits.LOADERS * 2 * self.model.inner * self.model.hidden * copies
+
+    def _loading_tables(self, has_head: bool) -> int:
+        """Beyond what is kept, before any layer is read: the head as it is read or rounded, and padded."""
+        model, rows = self.model, self.own.vocabulary
+        if not model.batches:
+            return 0
+        if model.wide_head or not model.narrow_embeddings:  # it may be worked out whole, in float32
+            return rows * max(model.hidden, model.layer_input_width) * 4 * 2
+        return has_head * rows * model.hidden * (1 if self.quantize else 2) * 2

@@ -55,7 +55,8 @@ def make_plan(model: Footprint, devices: Sequence[Device], options: LaunchOption
         max_step_tokens=min(layout.costs(name).step_tokens for name in layout.used),
         default_image_tokens=layout.problem.default_image_tokens(layout.context),
         feature_cache_bytes=vision.feature_cache_bytes,
-        pixel_cache_bytes=layout.problem.images.pixel_cache_bytes,
+        pixel_cache_bytes=vision.images.pixel_cache_bytes,
+        preprocessed_images=vision.images.preprocessed_images,
         image_workers=layout.problem.images.workers,
         encoder_patches=layout.problem.images.encoder_patches,
         ranks=list(layout.ranks),
@@ -72,7 +73,11 @@ def make_plan(model: Footprint, devices: Sequence[Device], options: LaunchOption
 def _max_running(layout: Layout) -> int:
     """Another program's engine is planned at the usual limit."""
     model = layout.problem.model
-    return (USUAL_LIMITS if model.engine else layout.problem.batch).max_running if model.batches else 1
+    return (
+        (USUAL_LIMITS if model.engine else layout.costs(layout.used[0]).batch).max_running
+        if model.batches
+        else 1
+    )
 
 
 def _use(layout: Layout, name: str) -> DeviceUse:
@@ -82,6 +87,7 @@ def _use(layout: Layout, name: str) -> DeviceUse:
         name=name,
         dtype=layout.problem.dtype(name, layout.used),
         exact=layout.problem.is_exact(name),
+        kv_cache_dtype=layout.costs(name).kv_dtype if kv_cache and layout.problem.is_native else None,
         total_bytes=layout.problem.devices[name].total_bytes,
         free_bytes=free,
         weights_bytes=share.weights,
@@ -130,9 +136,10 @@ def _notices(layout: Layout) -> list[str]:
 
 def _smaller_limits(layout: Layout) -> list[str]:
     problem, cuts = layout.problem, []
-    if 1 < (running := _max_running(layout)) < USUAL_LIMITS.max_running:
-        cuts.append(f"at most {running} requests run at once, and not {USUAL_LIMITS.max_running}")
-    image, usual = (p.image_tokens(layout.context) for p in (problem, replace(problem, batch=USUAL_LIMITS)))
+    roomy = replace(problem, batch=USUAL_LIMITS)
+    if (running := _max_running(layout)) < (most := _max_running(replace(layout, problem=roomy))):
+        cuts.append(f"at most {running} requests run at once, and not {most}")
+    image, usual = (own.image_tokens(layout.context) for own in (problem, roomy))
     if image < usual:
         cuts.append(f"an image is shrunk to {image:,} tokens, and not {usual:,}")
     return [f"Memory is short, so {'; '.join(cuts)}."] if cuts else []

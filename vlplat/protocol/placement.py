@@ -47,6 +47,7 @@ class DeviceUse(BaseModel):
     name: str
     dtype: Dtype
     exact: bool = True  # if not, products may be taken in 16 or 8 bits, with float32 between them
+    kv_cache_dtype: Dtype | None = None  # where our own engine keeps one here
     total_bytes: int
     free_bytes: int
     weights_bytes: int
@@ -86,6 +87,7 @@ class Plan(BaseModel):
     default_image_tokens: int = 4096  # one image's limit, where no budget is given
     feature_cache_bytes: int = 0
     pixel_cache_bytes: int = 256 * 2**20  # for preprocessed images that wait for the encoder
+    preprocessed_images: int = 6  # at once, in the replica's own threads
     image_workers: int = 0  # processes that preprocess images; with none, the replica's own threads do
     encoder_patches: int = 0  # in one pass of the encoder; with 0 it takes one image, or one tile, at a time
     window_cache_tokens: int = 0  # for layers that see only their latest tokens

@@ -50,7 +50,8 @@ def test_int4_answers_alike_on_compiled_kernels_and_on_torch(tiny, monkeypatch):
         monkeypatch.setattr(library, "is_built", bool)
         with LocalModel(tiny("idefics3"), quantize="int4") as plain:
             assert "int4 widening" in plain.loaded.kernels
-            assert_same(compiled.ask(*CHAT), plain.ask(*CHAT))
+            # With no image: the encoder is in int8, whose inputs only the compiled kernels round.
+            assert_same(*(model.ask(says("Describe a cat.")) for model in (compiled, plain)))
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
@@ -81,7 +82,7 @@ def test_planner_offers_quantising_and_knows_the_sizes(published):
     sizes = [
         plan_for(folder, "cuda:0=80GiB", quantize=kind).weights_bytes / 1e9 for kind in (None, "int8", "int4")
     ]
-    assert sizes == pytest.approx([16.6, 9.1, 6.7], abs=0.1)
+    assert sizes == pytest.approx([16.6, 8.6, 6.2], abs=0.1)
 
 
 def test_gpu_is_planned_with_room_to_repack_before_it_has_a_cache(published):

@@ -1,6 +1,7 @@
 """From a file to the pixels that the encoder takes, in this process."""
 
 import math
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from vlplat.media.decoder_pool import DecodeRequest, DecoderPool
 from vlplat.media.reader import DecodedImage
 from vlplat.models.prompt.builder import ImageLayout, PromptBuilder, Tensors
 from vlplat.models.prompt.video import Place
+from vlplat.placement.limits import PREPROCESSED_IMAGES
 from vlplat.protocol.media import BoxFrame, Size, Sizing
 
 
@@ -49,12 +51,23 @@ Preprocessed = tuple[ImageInfo, Tensors]
 
 
 class Preprocessor:
-    def __init__(self, prompt_builder: PromptBuilder, decoders: DecoderPool, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        prompt_builder: PromptBuilder,
+        decoders: DecoderPool,
+        dtype: torch.dtype,
+        at_once: int = PREPROCESSED_IMAGES,
+    ) -> None:
         """`dtype` is the encoder's, which would round the pixels to it anyway."""
+        self._room = threading.Semaphore(at_once)
         self._prompt_builder, self._decoders, self._dtype = prompt_builder, decoders, dtype
 
     def submit(self, requests: Sequence[DecodeRequest], options: ImageOptions) -> Future[Preprocessed]:
-        return self._decoders.submit(requests, partial(self._process, options), enough_pixels(options.limit))
+        return self._decoders.submit(requests, partial(self._in_turn, options), enough_pixels(options.limit))
+
+    def _in_turn(self, options: ImageOptions, decoded: Sequence[DecodedImage]) -> Preprocessed:
+        with self._room:
+            return self._process(options, decoded)
 
     def _process(self, options: ImageOptions, decoded: Sequence[DecodedImage]) -> Preprocessed:
         first, sizing, prompt_builder = decoded[0], options.sizing, self._prompt_builder

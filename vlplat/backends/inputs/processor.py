@@ -61,7 +61,7 @@ class InputProcessor(InputValidator):
         self._prompt_builder = prompt_builder
         self._grammars = Grammars(prompt_builder.vocabulary, footprint.vocabulary)
         dtype = getattr(torch, plan.vision_dtype or plan.dtype) if footprint.batches else torch.float32
-        self._in_threads = Preprocessor(prompt_builder, decoders, dtype)
+        self._in_threads = Preprocessor(prompt_builder, decoders, dtype, plan.preprocessed_images)
         self._workers = ImageWorkers(plan.image_workers, config, dtype) if plan.image_workers else None
         pixels = PixelCache(plan.pixel_cache_bytes, lambda: _has_queue(stats()))
         self._images = ImageCache(

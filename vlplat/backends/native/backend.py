@@ -80,6 +80,7 @@ class NativeBackend(TorchBackend):
             "prefers_ranks": self._is_built_in,
             "defers": self._is_built_in,
             "vision_matrices": max(0, loader.vision_matrices() - sum(map(math.prod, in_encoder))),
+            "has_cpu_kernels": is_built(),
             "narrow_matrices": narrow and is_built(),
             "narrow_embeddings": narrow and loader.narrow_embeddings and not has_wide_tables,
             "wide_head": has_wide_tables,

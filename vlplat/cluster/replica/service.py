@@ -78,6 +78,7 @@ class Replica:
         except Exception as error:
             raise _logged(error, "Warming up") from error
         gc.collect()
+        system.release_freed_memory()
         gc.freeze()  # or every full collection walks all of torch and transformers, and stalls the streams
         gc.set_threshold(20_000)  # a full batch's step has more objects alive than the usual 700
         self._is_ready, self._used_at = True, time.monotonic()

@@ -40,13 +40,16 @@ export function Verdict({ plan: { fits, short_bytes: short } }) {
 /** The refusal without its own list of remedies, which is indented under a heading. They get buttons here. */
 export const summaryOf = ({ refusal }) => refusal.replace(/\n.*(\n .*)+$/, "");
 
+const narrowCaches = ({ devices }) =>
+  devices.filter((use) => use.kv_cache_dtype && use.kv_cache_dtype !== use.dtype).map((use) => use.kv_cache_dtype);
+
 function Plan({ plan, stale, onRemedy }) {
   const facts = [
     [t("Backend"), plan.backend],
     [t("Precision"), plan.dtype],
     [t("Ranks"), plan.ranks.length || null],
     [t("Context"), count(plan.context_length)],
-    [t("KV cache"), inTokens(plan.kv_cache_tokens)],
+    [t("KV cache"), [inTokens(plan.kv_cache_tokens), ...narrowCaches(plan)].join(" · ")],
     [t("Largest image"), inTokens(plan.image_tokens)],
     [t("Requests at once"), count(plan.concurrent_requests)],
   ];

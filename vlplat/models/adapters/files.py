@@ -89,9 +89,9 @@ class AdaptedFiles(WeightFiles):
                 if update := self._beside.get(f"{prefix}{index}.{name}"):
                     rank = files.shapes[update.terms[0].a][0] // update.terms[0].experts
                     size.vectors += rank * (own.inputs + _MOST_FUSED * own.outputs) + own.outputs
-        if any(EMBEDDING.fullmatch(name) or HEAD.fullmatch(name) for name in wide):
-            sizes["narrow_embeddings"] = False
-            sizes["wide_head"] |= sizes["tied"] or any(map(HEAD.fullmatch, wide))
+        has_wide_embedding = any(map(EMBEDDING.fullmatch, wide))
+        sizes["narrow_embeddings"] &= not has_wide_embedding
+        sizes["wide_head"] |= (sizes["tied"] and has_wide_embedding) or any(map(HEAD.fullmatch, wide))
         in_vision = re.compile(rf"(?!{re.escape(prefix)}|{EMBEDDING.pattern}|{HEAD.pattern})")
         if not quantizes:
             merged = sum(count for name, count in wide.items() if in_vision.match(name))

@@ -15,6 +15,10 @@ class DeviceSpec:
     dtype: torch.dtype
     exact: bool = True  # if not, kernels may round to less than `dtype`: on a CPU, under --dtype auto
 
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return self.dtype
+
     def take(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
 

@@ -68,12 +68,16 @@ class TransformersLoader(ModelLoader):
     def load_ends(self, stored: Mapping[str, Shape], read: ReadTensor, device_specs: DeviceSpecs) -> Ends:
         vision, home, hidden = device_specs.vision, device_specs.embeddings, self.spec.hidden
 
+        tables = {n for n in stored if n.endswith(_TABLES) and stored[n] == (self.spec.vocabulary, hidden)}
+        shapes = {**stored, **dict.fromkeys(tables, (len(self.shard.of_width(self.spec.vocabulary)), hidden))}
+
         def read_now(name: str) -> torch.Tensor:
-            is_table = stored[name] == (self.spec.vocabulary, hidden) and name.endswith(_TABLES)
-            return DeviceSpec(CPU, vision.dtype).take(self.own_rows(read, name) if is_table else read(name))
+            return DeviceSpec(CPU, vision.dtype).take(
+                self.own_rows(read, name) if name in tables else read(name)
+            )
 
         with _without_load_report():
-            shell, names = load_without_matrices(stored, read_now, self.shell_config(), vision.dtype)
+            shell, names = load_without_matrices(shapes, read_now, self.shell_config(), vision.dtype)
 
         def take_table(own: torch.Tensor) -> Matrix:
             return self.stored_table(read, names.pop(own), hidden) if own in names else own.data

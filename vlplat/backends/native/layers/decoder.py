@@ -96,7 +96,7 @@ class Decoder:
             if cache.state_width:
                 return torch.empty(pools.states, cache.state_width, device=home.device, dtype=torch.float32)
             tokens = pools.window_tokens if cache.window else pools.tokens
-            return torch.empty(tokens, cache.token_width, device=home.device, dtype=home.dtype)
+            return torch.empty(tokens, cache.token_width, device=home.device, dtype=home.kv_dtype)
 
         caches: list[torch.Tensor] = []
         for layer, home in zip(self.spec.layers, self.device_specs.layers, strict=True):

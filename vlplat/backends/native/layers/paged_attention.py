@@ -24,7 +24,7 @@ class _Group:
 
     def attend(self, queries: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
         context = cache[self.slots] if isinstance(self.slots, slice) else cache.index_select(0, self.slots)
-        _, both, head_dim = cache.shape
+        context, (_, both, head_dim) = context.to(queries.dtype), cache.shape
         keys, values = context.view(self.sequences, -1, both, head_dim).transpose(1, 2).chunk(2, 1)
         if self.tokens == 1:
             # The heads that share a key stand in the place of query positions, so the key is read once.
@@ -65,6 +65,9 @@ class PagedAttention:
         """With no keys and values, the cache is only read."""
         cache = cache.view(len(cache), -1, queries.shape[-1])
         if keys_values is not None:
+            if cache.dtype != keys_values.dtype:  # an infinity would spoil every later token
+                most = torch.finfo(cache.dtype).max
+                keys_values = keys_values.clamp(-most, most).to(cache.dtype)
             cache.index_copy_(0, self._written, keys_values)
         if len(self._groups) == 1:
             return self._groups[0].attend(queries, cache)
