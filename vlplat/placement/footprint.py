@@ -125,6 +125,7 @@ class Footprint(BaseModel):
     vision_matrices: int = 0  # those of them that the kernels pack
     vision_overflows_float16: bool = False
     tied: bool
+    has_head: bool = True  # a model that embeds or reranks holds none
     layers: list[LayerSize]
     shardings: Shardings = {}
     prefers_ranks: bool = True  # to a split by layers, where no --tp is given

@@ -179,7 +179,7 @@ class Costs:
         here = {module for module, device in device_map.items() if device == self.device}
         layers = [size for index, size in enumerate(model.layers) if layer(index) in here]
         in_layers = sum(map(self.layer, layers))
-        weights = in_layers + self._tables(EMBEDDINGS in here, HEAD in here)
+        weights = in_layers + self._tables(EMBEDDINGS in here, HEAD in here and model.has_head)
         weights += (VISION in here) * (model.vision * self.vision_itemsize - self._vision_saving())
 
         working = bool(layers) * self._step() + (HEAD in here) * self._logits(self.itemsize)

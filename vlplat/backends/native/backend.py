@@ -78,6 +78,7 @@ class NativeBackend(TorchBackend):
             "batches": True,
             "splits": True,
             "prefers_ranks": self._is_built_in,
+            "has_head": config.task == "chat",
             "defers": self._is_built_in,
             "vision_matrices": max(0, loader.vision_matrices() - sum(map(math.prod, in_encoder))),
             "has_cpu_kernels": is_built(),

@@ -33,7 +33,7 @@ _HELPER_SECONDS = 300.0
 _PREVIEW_SECONDS = 60.0  # the dashboard plans again at each change of an option
 # The rest change nothing that a backend examines, and the planner refuses them where it has no use for them.
 _MEASURED_OPTIONS = {"backend", "quantize", "trust_remote_code", "chat_template", "lora"}
-_MEASURED_OPTIONS |= {"engine_args", "engine_python", "pins"}
+_MEASURED_OPTIONS |= {"engine_args", "engine_python", "pins", "task"}
 _NO_WEIGHTS = "The folder has no weights, so this plan rests on its config alone. A launch needs them."
 
 

@@ -75,7 +75,12 @@ class Decoder:
 
     def _load_tables(self, ends: Ends, has_head: bool) -> tuple[Function, Function]:
         head, own = ends.take_head(), self._kernels[self.device_specs.embeddings]
-        if has_head and head is ends.embedding and isinstance(head, StoredMatrix) and own is self.head_kernels:
+        if (
+            has_head
+            and head is ends.embedding
+            and isinstance(head, StoredMatrix)
+            and own is self.head_kernels
+        ):
             return own.tied(head, self.spec.vocabulary)
         packed = self.head_kernels.head(head) if has_head else torch.nn.Identity()
         return own.embedding(ends.embedding, self.spec.vocabulary), packed
