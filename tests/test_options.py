@@ -54,6 +54,15 @@ CHAT = {
     "seed": Option(0),
     "stop": Option("The end"),
     "ignore_eos": Option(True),
+    "min_tokens": Option(3),
+    "stop_token_ids": Option([5]),
+    "bad_words": Option(["cat"]),
+    "skip_special_tokens": Option(False),
+    "guided_json": Option({"type": "string"}),
+    "guided_regex": Option("a+"),
+    "guided_choice": Option(["a", "b"]),
+    "structured_outputs": Option({"regex": "a+"}),
+    "media_io_kwargs": Option({"video": {"num_frames": 2}}, file="a.mp4"),
     "logprobs": Option(True, refused=ONLY_TEXT),
     "top_logprobs": Option(2, {"logprobs": True}, refused=ONLY_TEXT),
     "response_format": Option({"type": "json_object"}),
@@ -77,6 +86,9 @@ CHAT = {
     "video_start": Option(0.1, file="a.mp4"),
     "video_end": Option(0.2, file="a.mp4"),
 }
+# The older form of tools has replies that only the API gives.
+API_ALONE = {"functions": [{"name": "f"}], "function_call": "auto"}
+IN_MESSAGES = {"continue_final_message"}  # for the paths that take messages
 # A path sets these itself, from its own arguments.
 OWN = {"model": "other", "messages": [], "stream": True, "stream_options": {"include_usage": True}}
 
@@ -190,7 +202,12 @@ PATHS = {
 
 
 def test_every_chat_field_and_flag_has_a_row():
-    assert {*ChatBody.model_fields, *PART_FIELDS, "system", "schema"} == {*CHAT, *OWN}
+    assert {*ChatBody.model_fields, *PART_FIELDS, "system", "schema"} == {
+        *CHAT,
+        *OWN,
+        *API_ALONE,
+        *IN_MESSAGES,
+    }
     chat, batch = ({parameter.name for parameter in COMMANDS[name].params} for name in ("chat", "batch"))
     assert chat - {*CHAT} == {"name", "prompt", "image", "fields", "as_json"}
     assert batch - chat == {"source", "out", "image_dir", "concurrency", "encoding"}
@@ -211,12 +228,27 @@ def test_chat_option_does_on_every_path_what_it_does_in_the_api(server, name):
             assert ask(server, file, options) == expected, path
 
 
-@pytest.mark.parametrize("name", [name for name, row in CHAT.items() if row.file != "a.png"])
+@pytest.mark.parametrize(
+    "name", [name for name, row in CHAT.items() if row.file != "a.png" and name in PART_FIELDS]
+)
 def test_option_that_suits_no_file_is_refused(server, name):
     for path in PATHS.keys() - {"conversation"}:  # whose later turns may have such a file
         spelt = f"--{name.replace('_', '-')}" if path.startswith(("chat", "batch")) else name
         with pytest.raises(VlplatError, match=f"^{spelt} is for a"):
             PATHS[path](server, server.home / "a.png", {name: CHAT[name].value})
+
+
+@pytest.mark.parametrize("name", API_ALONE)
+def test_older_form_of_tools_is_refused_on_every_path_with_the_newer(server, name):
+    for ask in PATHS.values():
+        with pytest.raises(VlplatError, match=f"{name} is not supported. Use tool"):
+            ask(server, server.home / "a.png", {name: API_ALONE[name]})
+
+
+def test_sdk_continues_a_final_message(server):
+    messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because"}]
+    with connected(Client, server.url) as client:
+        assert "continue_final_message=True" in client.chat("m", messages, continue_final_message=True).text
 
 
 def test_unknown_field_is_refused_on_every_path(server):

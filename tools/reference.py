@@ -158,9 +158,8 @@ def catalogue(models):
 def backends():
     points = distribution("vlplat").entry_points.select(group="vlplat.backends")
     declared = {point.name: point.load().supports for point in sorted(points, key=lambda point: point.name)}
-    labels = {
-        name: name for name in (features.BATCHING, features.RESUMING, features.POOLING, *features.OF_REQUESTS)
-    }
+    asked = *features.OF_REQUESTS, *features.OF_DECODING, features.COMPLETIONS, features.PROMPT_LOGPROBS
+    labels = {name: name for name in (features.BATCHING, features.RESUMING, features.POOLING, *asked)}
     rows = [
         [code(label), *("yes" if name in supports else "" for supports in declared.values())]
         for name, label in (labels | {name: flag_of(name) for name in features.OF_LAUNCHES}).items()
@@ -178,6 +177,7 @@ def current_pages():
         "commands": commands(),
         "routes": routes(spec.json()),
         "chat": body(spec.json(), "/v1/chat/completions"),
+        "completions": body(spec.json(), "/v1/completions"),
         "launch": body(spec.json(), "/v1/models"),
         "limits": request_limits(),
         "metrics": metrics(exposed.text),

@@ -14,7 +14,7 @@ from urllib.parse import quote
 import httpx
 from PIL import Image
 
-from vlplat.protocol import features, settings
+from vlplat.protocol import settings
 from vlplat.protocol.api import sse
 from vlplat.protocol.chat import Json
 
@@ -212,12 +212,25 @@ _FEATURES: dict[str, tuple[Json, Callable[[Json], bool] | None]] = {
         _ends_its_thought,
     ),
     "thinking_budget": ({"thinking_budget": 4, "max_tokens": 32, **_AS_IT_LIKES}, _ends_its_thought),
+    "min_tokens": (
+        {"min_tokens": _TOKENS, "stop": list("etaoin ")},
+        lambda answer: answer["usage"]["completion_tokens"] == _TOKENS,
+    ),
+    "stop_token_ids": (
+        {"logit_bias": {"70": 100}, "stop_token_ids": [70]},
+        lambda answer: (answer["text"], answer["finish_reason"]) == ("", "stop"),
+    ),
+    "structured_outputs": (
+        {"structured_outputs": {"choice": ["red", "blue"]}},
+        lambda answer: answer["text"] in ("red", "blue"),
+    ),
 }
 
 
 def _a_feature_works_or_is_refused_by_name(served: _ServedModel) -> None:
-    for name in features.OF_REQUESTS:
-        fields, shows = _FEATURES[name]
+    for name, (fields, shows) in _FEATURES.items():
+        if name == "stop_token_ids" and "logit_bias" not in served.supports:  # by which it shows
+            continue
         # A model that does not think refuses an effort on any backend.
         is_refused = name == "reasoning_effort" and served.post(_CHAT, **fields | {"max_tokens": 1}).is_error
         if shows and name in served.supports and not is_refused:

@@ -26,6 +26,7 @@ from vlplat.cluster.worker.context import WorkerContext
 from vlplat.cluster.worker.service import Worker
 from vlplat.gateway.access import Access
 from vlplat.gateway.app import create_app
+from vlplat.gateway.cors import with_cors
 from vlplat.gateway.routes.operations import RpcEndpoint
 from vlplat.gateway.routing.router import Router
 from vlplat.media.fetch import Fetcher
@@ -47,6 +48,7 @@ class HttpOptions:
     port: int
     allow_private_urls: bool
     media_folders: Sequence[Path]
+    origins: Sequence[str]  # whose pages may call
 
 
 class _Process:
@@ -105,7 +107,7 @@ class _Process:
         with suppress(VlplatError):  # `follow` reports it, and until it has the keys nobody is let in
             await router.table.refresh()
         is_public = not settings.is_loopback(http.host)
-        access = Access(router.table, is_public, rpc_endpoint.token if rpc_endpoint else None)
+        access = Access(router.table, is_public, rpc_endpoint.token if rpc_endpoint else None, http.origins)
         if is_public and router.table.is_known and not access.has_keys:
             if router.table.has_lost_keys:
                 raise VlplatError(KEYS_LOST)
@@ -114,8 +116,9 @@ class _Process:
                 "with `vlplat keys create NAME --role admin`."
             )
         self.parts.callback(self.start(router.table.follow()).cancel)
+        app = create_app(connection, router, fetcher, access, rpc_endpoint, self.stopping.set)
         config = uvicorn.Config(
-            create_app(connection, router, fetcher, access, rpc_endpoint, self.stopping.set),
+            with_cors(app, http.origins),
             log_config=None,
             access_log=False,
             lifespan="off",

@@ -98,7 +98,7 @@ def test_fine_tune_option_is_refused_by_its_flag(tiny, tmp_path, backend, name):
 
 def test_tables_have_every_option_and_field():
     assert {*OPTIONS, *AROUND, *features.FINE_TUNES} == set(LaunchOptions.model_fields)
-    fields = {*effects.CHANGES, *effects.REFUSED, *effects.CONFORMING, *effects.SHARED}
+    fields = {*effects.CHANGES, *effects.REFUSED, *effects.CONFORMING, *effects.SHARED, *effects.STAGED}
     assert fields == set(ChatBody.model_fields)
 
 

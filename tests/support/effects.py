@@ -22,9 +22,19 @@ CHANGES = {
 REFUSED = {"enable_thinking": True, "reasoning_effort": "low", "boxes": True}
 # The conformance suite holds each backend to these.
 CONFORMING = {*features.OF_REQUESTS, "model", "messages", "stream", "stream_options", "stop", "top_logprobs"}
-CONFORMING |= {"tool_choice", "parallel_tool_calls"}
-# Before any backend sees them, these become the pictures' sizes, or enable_thinking and thinking_budget.
-SHARED = {"max_image_tokens", "mm_processor_kwargs", "thinking"}
+CONFORMING |= {"tool_choice", "parallel_tool_calls", "min_tokens", "stop_token_ids", "structured_outputs"}
+# Our own input and output stages do these, and the backends that lack those stages refuse them by name.
+STAGED = {"bad_words", "skip_special_tokens", "continue_final_message"}
+# Before any backend sees them, these become the pictures' sizes, or other fields.
+SHARED = {
+    "max_image_tokens",
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "thinking",
+    "functions",
+    "function_call",
+}
+SHARED |= {"guided_json", "guided_regex", "guided_choice"}
 
 
 def check_fields(site, model):

@@ -23,7 +23,8 @@ def install(folder):
 
 
 class Mirror(weightless.Weightless):
-    supports, resumes = frozenset({*features.OF_REQUESTS, *({*features.OF_LAUNCHES} - {"tp"})}), False
+    supports = frozenset({*features.OF_REQUESTS, *features.OF_DECODING, *features.OF_LAUNCHES} - {"tp"})
+    resumes = False
 
     def measure(self, config):
         return super().measure(config).model_copy(update={"batches": True})

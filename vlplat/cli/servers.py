@@ -20,6 +20,12 @@ MediaDirs = Annotated[
     list[Path] | None,
     typer.Option(metavar="FOLDER", help="Let requests name the files under it; repeatable."),
 ]
+Origins = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="ORIGIN", help="Let this site's pages call it, like http://localhost:5173; repeatable."
+    ),
+]
 RemoteCode = Annotated[
     bool, typer.Option("--allow-remote-code", help="Let a launch run a checkpoint's own Python.")
 ]
@@ -35,12 +41,13 @@ def serve(
     port: Port = None,
     allow_private_urls: PrivateUrls = False,
     media_dir: MediaDirs = None,
+    allow_origin: Origins = None,
     allow_remote_code: RemoteCode = False,
 ) -> None:
     """Run a server: a gateway, a supervisor and a worker."""
     from vlplat import node
 
-    node.serve(_http(host, port, allow_private_urls, media_dir), allow_remote_code)
+    node.serve(_http(host, port, allow_private_urls, media_dir, allow_origin), allow_remote_code)
 
 
 def supervisor(
@@ -52,11 +59,12 @@ def supervisor(
     ] = 0,
     allow_private_urls: PrivateUrls = False,
     media_dir: MediaDirs = None,
+    allow_origin: Origins = None,
 ) -> None:
     """Run a cluster's supervisor, with a gateway."""
     from vlplat import node
 
-    node.supervisor(_http(host, port, allow_private_urls, media_dir), advertise, actor_port)
+    node.supervisor(_http(host, port, allow_private_urls, media_dir, allow_origin), advertise, actor_port)
 
 
 def worker(
@@ -81,11 +89,12 @@ def gateway(
     port: Port = None,
     allow_private_urls: PrivateUrls = False,
     media_dir: MediaDirs = None,
+    allow_origin: Origins = None,
 ) -> None:
     """Run another gateway for a cluster."""
     from vlplat import node
 
-    node.gateway(_http(host, port, allow_private_urls, media_dir), join, _checked(token))
+    node.gateway(_http(host, port, allow_private_urls, media_dir, allow_origin), join, _checked(token))
 
 
 def token() -> None:
@@ -96,12 +105,18 @@ def token() -> None:
 
 
 def _http(
-    host: str, port: int | None, allow_private_urls: bool, media_folders: list[Path] | None
+    host: str,
+    port: int | None,
+    allow_private_urls: bool,
+    media_folders: list[Path] | None,
+    origins: list[str] | None,
 ) -> "HttpOptions":
+    from vlplat.gateway.cors import parse_origin
     from vlplat.node import HttpOptions
 
+    allowed = list(map(parse_origin, origins or ()))
     usual = settings.parse_endpoint(settings.endpoint()).port or settings.DEFAULT_PORT
-    return HttpOptions(host, port or usual, allow_private_urls, media_folders or [])
+    return HttpOptions(host, port or usual, allow_private_urls, media_folders or [], allowed)
 
 
 def _checked(token: str) -> str:

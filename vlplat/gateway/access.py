@@ -3,7 +3,7 @@
 import base64
 import hmac
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -45,7 +45,7 @@ def declared_by(route: APIRoute) -> Requires:
 
 
 def requirements_for(scope: Scope, routes: Sequence[APIRoute]) -> Requires:
-    """As a rule, only an admin learns that a path or a method does not exist."""
+    """Whoever has a key learns that a path does not exist."""
     wrong_method = None
     for route in routes:
         if (match := route.matches(scope)[0]) is Match.FULL:
@@ -53,17 +53,18 @@ def requirements_for(scope: Scope, routes: Sequence[APIRoute]) -> Requires:
         if match is Match.PARTIAL:
             wrong_method = wrong_method or declared_by(route)
     if wrong_method:
-        return replace(wrong_method, role=wrong_method.role and "admin", asks_for_key=False)
-    # After a near miss, a 404 or a redirect helps more than a demand for another key.
-    is_near_chat = re.fullmatch(r"POST /v1/chat/\w+|GET /v1/models/", f"{scope['method']} {scope['path']}")
-    return Requires("chat" if is_near_chat else "admin", allows_owner=scope["path"].startswith("/v1/keys/"))
+        return replace(wrong_method, asks_for_key=False)
+    return Requires("chat", allows_owner=scope["path"].startswith("/v1/keys/"))
 
 
 class Access:
-    """Once there is a key, every caller needs one. Until then, local programs may call, but no web page."""
+    """Once there is a key, all need one. Until then, local programs may call, and named sites chat."""
 
-    def __init__(self, table: RouteTable, is_public: bool, cluster_token: str | None) -> None:
+    def __init__(
+        self, table: RouteTable, is_public: bool, cluster_token: str | None, origins: Collection[str] = ()
+    ) -> None:
         self._table, self._is_public = table, is_public
+        self._origins = set(origins) - {"*"}  # which is for servers that have keys
         # A shell that holds a stored key for its commands must not make that one immortal.
         key = settings.api_key()
         self._own_key = hash_key(key.encode()) if key and not re.fullmatch(STORED_KEY, key) else None
@@ -94,8 +95,7 @@ class Access:
         roles = filter(None, map(self._table.keys.get, given))
         role = "admin" if self._own_key in given else next(roles, None)
         if not self.needs_key:
-            _check_origin(headers)
-            return "admin"
+            return self._keyless_role(headers, requires.role)
         if role is None and self._table.has_lost_keys:
             raise VlplatError(KEYS_LOST, 401, "invalid_api_key")
         if role is None:
@@ -113,6 +113,21 @@ class Access:
             )
         return role
 
+    def _keyless_role(self, headers: Headers, needed: KeyRole) -> KeyRole:
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if _names_this_machine(host):
+            if origin in (None, f"http://{host}"):
+                return "admin"
+            if origin in self._origins and needed == "chat":
+                return "chat"
+        raise VlplatError(
+            "A server with no API key answers only at a loopback address. Another site's pages may only "
+            "chat, and only if --allow-origin names that site. To allow more, make a key with "
+            "`vlplat keys create NAME`.",
+            403,
+            "forbidden_origin",
+        )
+
     def _is_owner(self, headers: Headers) -> bool:
         proof = headers.get(OWNER_HEADER, "").encode("latin-1")
         return bool(self._owner and hmac.compare_digest(proof, self._owner))
@@ -124,17 +139,6 @@ def _key_in(headers: Headers, takes_password: bool) -> bytes:
         with suppress(ValueError):
             return base64.b64decode(value).partition(b":")[2]
     return value.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-
-
-def _check_origin(headers: Headers) -> None:
-    host, origin = headers.get("host", ""), headers.get("origin")
-    if not _names_this_machine(host) or origin not in (None, f"http://{host}"):
-        raise VlplatError(
-            "A server with no API key answers only at a loopback address, and to no other site's pages. "
-            "To allow more, make a key with `vlplat keys create NAME`.",
-            403,
-            "forbidden_origin",
-        )
 
 
 def _names_this_machine(host: str) -> bool:

@@ -1,6 +1,7 @@
 """The gateway's routes, put together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import cast
 
 from fastapi import FastAPI
@@ -26,6 +27,7 @@ from vlplat.gateway.routes.models import model_routes
 from vlplat.gateway.routes.operations import RpcEndpoint, operation_routes
 from vlplat.gateway.routing.router import Router
 from vlplat.media.fetch import Fetcher
+from vlplat.protocol.keys import KeyRole
 
 DIALECT_ROUTES = [chat_routes, response_routes, completion_routes, messages_routes]
 
@@ -56,5 +58,11 @@ def create_app(
     for group in groups:
         app.include_router(group)
     app.add_middleware(RequestMiddleware, routes=routes, access=access)
-    handle_errors(app)
+    handle_errors(app, partial(_list_routes, routes))
     return app
+
+
+def _list_routes(routes: Sequence[APIRoute], role: KeyRole | None) -> str:
+    usable = (own for own in routes if role == "admin" or declared_by(own).role != "admin")
+    listed = (own for own in usable if own.include_in_schema)
+    return ", ".join(f"{method} {own.path_format}" for own in listed for method in sorted(own.methods or ()))

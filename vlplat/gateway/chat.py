@@ -158,7 +158,7 @@ class ChatResponse(CancellableResponse):
     async def _count(self, relay: Relay, route: Route, encode: EncodeCount, thumbnails: bool) -> object:
         count = await relay.count(thumbnails)
         self._metrics.outcome = "counted"
-        now = self._service.router.table.routes.get(self._dialect.model, route)  # it may have been asleep
+        now = self._service.router.table.routes.get(route.info.id, route)  # it may have been asleep
         return encode(count, now.info.context_length or 0)
 
     def _record(self, index: int, event: Event) -> ChoiceOutput | Delta:

@@ -1,6 +1,7 @@
 """Every error leaves the gateway in the shape of its route's dialect, or else in OpenAI's."""
 
 import json
+from collections.abc import Callable
 from typing import Literal
 
 from fastapi import FastAPI, Request, Response
@@ -14,6 +15,7 @@ from vlplat.gateway.phrased import Phrases
 from vlplat.protocol.api.phrases import phrases_of
 from vlplat.protocol.api.validation import field_error
 from vlplat.protocol.errors import VlplatError, as_error
+from vlplat.protocol.keys import KeyRole
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "2"}}
 
@@ -48,12 +50,16 @@ def error_response(error: VlplatError, scope: Scope) -> Response:
     return Response(body, error.status, _HEADERS.get(error.status), "application/json")
 
 
-def handle_errors(app: FastAPI) -> None:
+def handle_errors(app: FastAPI, routes_for: Callable[[KeyRole | None], str]) -> None:
+    """`routes_for` lists what a caller of that role may call."""
+
     async def respond(request: Request, error: Exception) -> Response:
         if isinstance(error, RequestValidationError):
             error = field_error(error.errors()[0])
         elif isinstance(error, HTTPException):
             message = f"{error.detail}: {request.method} {request.url.path}. The OpenAI base URL ends in /v1."
+            if error.status_code == 404:
+                message += f" The routes are {routes_for(request.state.role)}."
             response = error_response(VlplatError(message, error.status_code, "unknown_route"), request.scope)
             response.headers.update(error.headers or {})
             return response

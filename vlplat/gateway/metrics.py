@@ -54,7 +54,8 @@ class Metrics:
 
     def label(self, model: str) -> str:
         """Any name can be asked for, so only a launched model's becomes a label."""
-        self._named.add(label := model if model in self._router.table.routes else "")
+        names = self._router.table.names_for(model)
+        self._named.add(label := names[0] if len(names) == 1 else "")
         return label
 
     async def render(self) -> bytes:

@@ -227,7 +227,7 @@ def test_vllm_shows_special_tokens_where_they_mark_boxes_and_the_others_are_take
 
 def test_vllm_refuses_a_strict_tool_unless_the_call_is_required(tiny):
     engine = backend_for(tiny("qwen3_vl"), LaunchOptions(backend="vllm"))
-    with pytest.raises(VlplatError, match='Set tool_choice to "required", or leave out strict'):
+    with pytest.raises(VlplatError, match='Set tool_choice to "required", or use the native backend'):
         question(engine, tools=offering({}, True))
     for tools in (offering({}, True, required=True), offering({}, False)):
         assert question(engine, tools=tools).prompt_fields["tools"]
@@ -259,5 +259,5 @@ def test_vllm_refuses_a_thinking_budget_and_answers_json_without_a_thought(tiny)
     assert not {"thinking_budget", "reasoning_effort"} & engine.supports
     assert question(engine).reasons
     assert question(engine, schema=schema).prompt_fields["chat_template_kwargs"]["enable_thinking"] is False
-    with pytest.raises(VlplatError, match="Leave out enable_thinking"):
+    with pytest.raises(VlplatError, match="cannot let a model think before JSON"):
         question(engine, schema=schema, template_variables={"enable_thinking": True})

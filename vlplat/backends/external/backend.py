@@ -116,7 +116,8 @@ class ExternalBackend(Backend[PreparedRequest], EngineDialect):
 
     async def generate(self, prepared: PreparedRequest) -> AsyncGenerator[Delta | Finished, None]:
         request, written = prepared.request, prepared.written
-        hidden, markers = self._format.hidden, self._format.template.markers
+        hidden = self._format.hidden if request.skip_special_tokens else frozenset()
+        markers = self._format.template.markers
         response = EngineResponse(written.reasons, request.top_logprobs, prepared.seen, hidden, markers)
         async with self._slots:
             body = await self._prompt(prepared) | written.answer_fields

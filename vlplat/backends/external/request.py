@@ -103,8 +103,8 @@ def _without_thinking(request: ChatRequest, template: ChatTemplate) -> ChatReque
     """Or the JSON would be written inside the thought that the template opens."""
     if template.variables(request.template_variables)[1]:
         message = (
-            "This backend cannot let a model think before JSON or a required call. Leave out "
-            "enable_thinking, or launch the model on the native backend."
+            "This backend cannot let a model think before JSON or a required call. Use a model that "
+            "runs on the native backend."
         )
         raise VlplatError(message, 400, "unsupported_parameter", "enable_thinking")
     if not template.has_thinking_switch:
@@ -122,7 +122,10 @@ def _answer_fields(request: ChatRequest, engine: EngineDialect) -> Json:
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}
     if (tools := request.tools).shown:
         for other in fields.keys() & {"logprobs", "response_format"}:
-            message = f"This backend takes no {other} together with tools. Leave one out."
+            message = (
+                f"This backend takes no {other} together with tools. Use a model that runs on the native "
+                "backend."
+            )
             raise VlplatError(message, 400, "unsupported_parameter", other)
         fields["tool_choice"] = "required" if tools.required else "auto" if tools.allowed else "none"
         fields["parallel_tool_calls"] = tools.several

@@ -61,7 +61,10 @@ class Grammars:
         param = "response_format" if form.schema is not None else "tools"
         param = param if form.pattern is None else "structured_outputs"
         if self._tokenizer is None:
-            message = f"{param} needs a stop token, and this checkpoint states none. Leave it out."
+            message = (
+                f"{param} needs a stop token, and this checkpoint states none. Give it an eos_token_id in "
+                "generation_config.json."
+            )
             raise VlplatError(message, 400, "unsupported_parameter", param)
         matcher = self._compile(_grammar(form, [_call(form, tool) for tool in form.tools.allowed]))
         if matcher.is_error() and form.tools.allowed:

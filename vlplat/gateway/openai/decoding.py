@@ -18,9 +18,18 @@ Bias = Annotated[float, Field(ge=-100, le=100)]
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
 Pattern = Annotated[str, Field(min_length=1, max_length=100_000)]
 Choices = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(min_length=1, max_length=4096)]
+
+
+def _parsed(schema: object) -> object:
+    try:
+        return parse_json(schema) if isinstance(schema, str) else schema
+    except ValueError:
+        raise ValueError("give a JSON schema, as an object or as its text") from None
+
+
 GuidedSchema = Annotated[
     Schema,
-    BeforeValidator(lambda v: parse_json(v) if isinstance(v, str) else v, json_schema_input_type=str | Json),
+    BeforeValidator(_parsed, json_schema_input_type=str | Json),
 ]
 
 

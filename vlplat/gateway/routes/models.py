@@ -152,4 +152,9 @@ def model_routes(supervisor: SupervisorConnection, router: Router) -> APIRouter:
         """The end of its log."""
         return PlainTextResponse(await call(Supervisor.read_log, name, lines))
 
+    @routes.get("/models/{owner}/{repository}", include_in_schema=False)  # last, after /logs and its kin
+    @Requires("chat")
+    async def describe_by_hub_id(owner: str, repository: str, request: Request) -> ModelInfo:
+        return await describe(await router.table.resolve(f"{owner}/{repository}"), request)
+
     return routes

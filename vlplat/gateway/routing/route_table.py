@@ -4,14 +4,17 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from vlplat.cluster.rpc.joining import JoinRefusedError
 from vlplat.cluster.supervisor.connection import SupervisorConnection
 from vlplat.cluster.supervisor.service import Supervisor
 from vlplat.cluster.waiting import Notifier
+from vlplat.models.registry import MODELSCOPE
 from vlplat.protocol.cluster import Route, RouteUpdate
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.keys import KeyRole
+from vlplat.protocol.models import ModelInfo
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +49,24 @@ class RouteTable:
                 self._trouble = error
                 await asyncio.sleep(0.5)
 
-    async def find(self, name: str) -> Route:
+    def names_for(self, asked: str) -> list[str]:
+        """The model of that name, or else those that were launched from that hub id or folder."""
+        if asked in self.routes:
+            return [asked]
+        return [name for name, route in self.routes.items() if _answers_to(route.info, asked)]
+
+    async def resolve(self, asked: str) -> str:
+        """A model's own name. What no model answers to comes back as it is."""
+        if "/" in asked and len(self.names_for(asked)) != 1 and not self._trouble:
+            await self.refresh()
+        if len(names := self.names_for(asked)) > 1:
+            message = f"{asked} runs under several names: {', '.join(names)}. Give one of those as model."
+            raise VlplatError(message, 400, "ambiguous_model", "model")
+        return names[0] if names else asked
+
+    async def find(self, asked: str) -> Route:
         """The supervisor is asked only where the table has no replica to offer, as it may be a moment old."""
+        name = await self.resolve(asked)
         if (route := self.routes.get(name)) and (route.replicas or self._trouble):
             return route
         try:
@@ -87,3 +106,13 @@ class RouteTable:
     async def _fetch(self, patience: float) -> None:
         known = self._incarnation, self._version
         self.apply(await self._supervisor.call(Supervisor.routes, *known, patience, seconds=patience + 5))
+
+
+def _answers_to(info: ModelInfo, asked: str) -> bool:
+    """With an adapter on top, it is no longer the model that its source names."""
+    if info.options.get("lora") or info.status == "TERMINATING":
+        return False
+    if Path(info.source).is_absolute():
+        return asked == info.source
+    hub_id = info.source.lower().removeprefix(MODELSCOPE)
+    return asked.lower().removeprefix(MODELSCOPE) in (hub_id, hub_id.partition(":")[0])  # less a GGUF's file

@@ -27,9 +27,10 @@ class Router:
         self.table.on_change.append(self._drop_old_connections)
 
     @asynccontextmanager
-    async def admit(self, name: str, places: int = 1) -> AsyncIterator[Route]:
+    async def admit(self, asked: str, places: int = 1) -> AsyncIterator[Route]:
         """Holds places in the model's queue, or refuses before any work is done."""
-        route = await self.table.find(name)
+        route = await self.table.find(asked)
+        name = route.info.id
         if route.refusal and not route.replicas:
             raise _not_ready(route.refusal)
         if self.open[name] + min(places, route.capacity) > route.capacity:

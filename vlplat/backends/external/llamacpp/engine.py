@@ -260,8 +260,10 @@ def _held(schema: Json, strict: bool, param: str) -> Json:
 
 
 def _unheld(what: str, param: str) -> VlplatError:
-    other = "launch the checkpoint on another backend" if param == "response_format" else "leave out strict"
-    message = f"The {LLAMACPP} backend cannot enforce {what}, which {param} has. Remove that, or {other}."
+    message = (
+        f"The {LLAMACPP} backend cannot enforce {what}, which {param} has. Use a model that runs on the "
+        "native backend."
+    )
     return VlplatError(message, 400, "invalid_schema", param)
 
 

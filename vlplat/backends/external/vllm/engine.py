@@ -75,7 +75,7 @@ class Vllm(ExternalBackend):
         "dtype",
         "tp",
         "engine_python",
-        *("min_tokens", "stop_token_ids", "bad_words"),
+        *("min_tokens", "stop_token_ids", "bad_words", "skip_special_tokens"),
     }
     parts_reasoning, ends_at_context = False, True
     kernels = "vLLM"
@@ -151,7 +151,7 @@ class Vllm(ExternalBackend):
         }
         return {name: value for name, value in asked.items() if value} | {
             "repetition_penalty": sampling.repetition_penalty or 1.0,
-            "skip_special_tokens": not self._shows_special_tokens,
+            "skip_special_tokens": request.skip_special_tokens and not self._shows_special_tokens,
             "spaces_between_special_tokens": False,
         }
 
@@ -164,7 +164,7 @@ class Vllm(ExternalBackend):
         if tool.strict:
             raise VlplatError(
                 f"The {VLLM} backend holds only a required call to its schema, and {tool.name} is strict. "
-                'Set tool_choice to "required", or leave out strict.',
+                'Set tool_choice to "required", or use the native backend.',
                 400,
                 "unsupported_parameter",
                 tool.param,
