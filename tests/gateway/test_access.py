@@ -102,7 +102,7 @@ def test_stored_keys_have_roles_reach_every_gateway_and_outlive_the_server(tmp_p
             ("GET", "/v1/plan", 401, 403, 405),
             ("GET", "/v1/models/", 401, 307, 307),
             ("POST", "/health", 405, 405, 405),
-            ("POST", "/", 401, 405, 405),
+            ("POST", "/", 401, 403, 405),
         ]:
             assert [status(key, method, path) for key in (None, chat, admin)] == expected, path
         listed = site.http.post("/v1/absent", headers={"Authorization": f"Bearer {chat}"}).json()["detail"]

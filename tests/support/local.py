@@ -114,6 +114,14 @@ class LocalModel:
             self.backend.submit(job.id, job)
         return self.collect(*requests)
 
+    def run(self, chat):
+        """Its events, as they came."""
+
+        async def events(job):
+            return [event async for event in self.backend.generate(job)]
+
+        return asyncio.run(events(self.prepare(chat)))
+
     def ask(self, *messages, **fields):
         [result] = self.together(request(*messages, **fields))
         if isinstance(result.end, Failed):

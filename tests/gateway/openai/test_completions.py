@@ -5,6 +5,7 @@ import random
 
 import httpx
 import openai
+import psutil
 import pytest
 import torch
 
@@ -18,7 +19,7 @@ TEXT = "The cat sat on the mat, and the café was shut."
 def create(site):
     with openai.OpenAI(base_url=f"{site.url}/v1", api_key="unused", max_retries=0) as client:
         yield lambda prompt, **fields: client.completions.create(
-            model="tiny", prompt=prompt, **{"temperature": 0} | fields
+            prompt=prompt, **{"model": "tiny", "temperature": 0} | fields
         )
 
 
@@ -82,6 +83,25 @@ def test_stream_of_several_prompts_has_what_each_gets_alone(create):
         assert [choice.finish_reason for choice in own] == [None] * (len(own) - 1) + [expected.finish_reason]
     listed = sum(len(choice.logprobs.tokens) for choice in alone)
     assert 2 * last.usage.prompt_tokens + last.usage.completion_tokens == listed
+
+
+@pytest.mark.slow
+def test_ranks_score_as_one_and_a_stream_that_loses_them_echoes_once(site, tiny, create):
+    site.launch(tiny("qwen3_vl"), "ranks", devices="cpu", tp=2, dtype="float32")
+    fields = {"echo": True, "logprobs": 1, "max_tokens": 600, "extra_body": {"min_tokens": 600}}
+    try:
+        [expected], got = create(TEXT, model="ranks", **fields).choices, []
+        for chunk in create(TEXT, model="ranks", stream=True, **fields):
+            if not got:
+                psutil.Process(site.replica("ranks")["pid"]).kill()
+            got += chunk.choices
+        assert f"{chunk.id} lost its replica" in "".join(log.read_text() for log in site.home.rglob("*.log"))
+    finally:
+        site.http.delete("/v1/models/ranks")
+    assert "".join(choice.text for choice in got) == expected.text
+    assert [token for choice in got for token in choice.logprobs.tokens] == expected.logprobs.tokens
+    alone = create(TEXT, echo=True, logprobs=1, max_tokens=0).choices[0].logprobs.token_logprobs
+    assert expected.logprobs.token_logprobs[1 : len(alone)] == pytest.approx(alone[1:], abs=2e-2)
 
 
 def test_text_is_not_parsed_and_keeps_its_first_space(create):

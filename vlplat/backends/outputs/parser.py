@@ -59,7 +59,7 @@ class OutputParser:
 
     def _read_thought(self) -> Scan[None]:
         """A call at the start of a line ends it too: Qwen3.5 often makes one without closing its thought."""
-        scanner, form, has_begun = self._scanner, self._form, self._form.continues
+        scanner, form, has_begun = self._scanner, self._form, False
 
         def write(text: str) -> None:
             nonlocal has_begun
@@ -69,7 +69,7 @@ class OutputParser:
         call = "\n" + form.syntax.opening
         endings = [form.markers.end, call] if form.tools.allowed else [form.markers.end]
         self._turning_bytes = _last_bytes(*endings)
-        self.is_reasoning, scanner.text = True, "\n" * (not has_begun) + scanner.text  # it starts a line
+        self.is_reasoning, scanner.text = True, "\n" + scanner.text  # its own start is a line's
         if (yield from scanner.until_any(endings, write, trim=True)) == call:
             scanner.text = call + scanner.text
         self.is_reasoning = False

@@ -44,6 +44,9 @@ class RequestBody:
             raise InvalidRequestError("`schema` sets `response_format`. Give one of them.", param="schema")
         if "messages" in options:
             raise InvalidRequestError("`messages` would replace `prompt`. Give them as it.", param="messages")
+        for older, newer in (("functions", "tools"), ("function_call", "tool_choice")):
+            if options.get(older):
+                raise InvalidRequestError(f"{older} is not supported. Use {newer} in its place.", param=older)
         for_files, fields = file_options.split(options)
         return cls(model, prompt, images, for_files, system, schema, fields)
 

@@ -120,10 +120,7 @@ class PromptBuilder(ABC):
             False, False, request.schema, request.tools, syntax, markers, budget, request.pattern
         )
         if request.continue_final_message:
-            text = self.template.render_unfinished(turns, tools, variables)
-            own = flatten(turns[-1].parts, self.image_text)
-            reasons = own.rfind(markers.start) > own.rfind(markers.end)
-            return text, replace(form, reasons=reasons, continues=True)
+            return self.template.render_unfinished(turns, tools, variables), replace(form, continues=True)
         text = self.template.render(turns, tools, variables)
         reasons = text.rstrip().endswith(markers.start)
         if reasons and thinking.is_asked is False:  # this template has no switch
