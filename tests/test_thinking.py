@@ -24,6 +24,19 @@ def test_it_conforms(server):
     conformance.check("thinker", server.url)
 
 
+def test_choice_binds_after_the_thought_and_a_continued_message_has_none(server):
+    def said(*messages, **fields):
+        return server.chat("thinker", user("Why?"), *messages, max_tokens=30, **fields).json()["choices"][0][
+            "message"
+        ]
+
+    chosen = said(thinking_budget=5, guided_choice=["red", "blue"])
+    assert chosen["reasoning_content"]
+    assert chosen["content"] in ("red", "blue")
+    continued = said({"role": "assistant", "content": "Because"}, continue_final_message=True)
+    assert (bool(continued["content"]), "reasoning_content" in continued) == (True, False)
+
+
 def test_api_keeps_the_thought_apart_and_counts_it(server):
     cut, held, off = (
         server.chat("thinker", user("Why?"), max_tokens=30, **fields).json()
