@@ -12,6 +12,8 @@ import torch
 from tests.support.local import Oracle
 from vlplat.gateway.openai.completions import CompletionBody
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # how `openai` marks the whole route
+
 TEXT = "The cat sat on the mat, and the café was shut."
 
 

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator
@@ -62,7 +62,7 @@ class CompletionBody(DecodingBody):
     )
     @classmethod
     def _as_prompts(cls, value: object) -> list[str | tuple[int, ...]]:
-        several = value if isinstance(value, list) and value and not _is_ids(value) else [value]
+        several: list[Any] = value if isinstance(value, list) and value and not _is_ids(value) else [value]
         if not all(isinstance(own, str) or _is_ids(own) for own in several):
             raise ValueError("give a text, a list of token ids, or a list of either")
         if any(isinstance(own, str) and _SURROGATE.search(own) for own in several):

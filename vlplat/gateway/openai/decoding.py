@@ -65,7 +65,7 @@ class StructuredOutputs(Body):
         "structural_tag": "tools",
     }
 
-    json_: GuidedSchema | None = Field(None, alias="json")
+    json_: GuidedSchema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: Pattern | None = None
     choice: Choices | None = None

@@ -104,7 +104,7 @@ class MediaDefaults(PixelBounds):
     }
 
     fps: Fps | None = None
-    num_frames: FrameCount | None = Field(None, description="Frames to sample from each video.")
+    num_frames: FrameCount | None = Field(default=None, description="Frames to sample from each video.")
 
     @classmethod
     def normalize(cls, data: Json) -> Json:
@@ -127,7 +127,9 @@ class VideoReading(Body):
     neutral: ClassVar = {"num_frames": (-1,), "fps": (-1,)}  # vLLM then leaves the sampling to the model
 
     fps: Fps | None = None
-    num_frames: FrameCount | None = Field(None, description="The most frames to sample from each video.")
+    num_frames: FrameCount | None = Field(
+        default=None, description="The most frames to sample from each video."
+    )
 
 
 class ImageReading(Body):
