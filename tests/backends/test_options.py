@@ -42,7 +42,7 @@ OPTIONS = {
     "engine_args": (("--batch-size=77",), lambda own: "--batch-size 77" in own.command()),
 }
 # These are used around a backend: by the download, the replica, or the environment that is built for it.
-AROUND = {"backend", "revision", "max_queue", "idle_timeout", "max_image_tokens"}
+AROUND = {"task", "backend", "revision", "max_queue", "idle_timeout", "max_image_tokens"}
 AROUND |= {"trust_remote_code", "remote_python", "pins"}
 
 

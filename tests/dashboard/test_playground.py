@@ -253,3 +253,16 @@ def test_answer_cut_off_in_its_thought_says_so_and_its_advice_helps(chat):
     chat.button("Regenerate").click()
     expect(chat.answers).to_contain_text("Done within 1000, at high.")
     expect(chat.answers).not_to_contain_text("while it was thinking")
+
+
+@pytest.mark.slow
+def test_model_that_cannot_chat_is_not_offered(tab, server, tiny):
+    server.launch(tiny("qwen3_vl"), "embedder", devices="cpu", task="embed")
+    try:
+        expect(card := tab.open("models").card("embedder")).to_contain_text("Ready")
+        expect(card.get_by_role("link", name="Chat")).to_have_count(0)
+        expect(tab.card("ann").get_by_role("link", name="Chat")).to_have_count(1)
+        expect(picker := tab.open("playground").field("Model")).to_contain_text("ann")
+        expect(picker).not_to_contain_text("embedder")
+    finally:
+        server.http.delete("/v1/models/embedder")

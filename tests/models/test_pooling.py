@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.support.adapters import launched, wrap
 from tests.support.local import LocalModel, request, says
 from tests.support.photos import photo
 from tests.support.pooling import PoolingOracle, embedder, reranker, write_modules
@@ -103,3 +104,18 @@ def test_tied_checkpoints_match_transformers(tiny, tmp_path, options):
     oracle = PoolingOracle(folder := tie(reranker(tiny("qwen3_vl"), tmp_path / "reranker")))
     expected = [[oracle.score(["Who?"], own)] for own in inputs]
     np.testing.assert_allclose(pooled(folder, "rerank", says("Who?")), expected, atol=0.02)
+
+
+@pytest.mark.slow
+def test_adapter_is_applied_to_an_embedding_model_with_no_head(tiny, tmp_path):
+    oracle = PoolingOracle(folder := embedder(tiny("qwen3_vl"), tmp_path / "embedder"))
+    before = oracle.embed(CAT, "Mine.")
+    tuned = wrap(oracle.model, target_modules=["q_proj", "down_proj"])
+    tuned.save_pretrained(tmp_path / "adapter")
+    oracle.model = tuned.merge_and_unload()
+    with launched(tmp_path / "adapter", dtype="float32") as model:
+        packed = model.ask(says(CAT, "Mine."), top_logprobs=None, pooling=Pooling("embed")).end.pooled
+    assert model.backend.config.path == folder and not np.allclose(
+        np.frombuffer(packed, "<f4"), before, atol=1e-3
+    )
+    np.testing.assert_allclose(np.frombuffer(packed, "<f4"), oracle.embed(CAT, "Mine."), atol=1e-4)
