@@ -63,6 +63,7 @@ NOT_MESSAGES = (
     "compiled {}",
     "data: ",
     "event: ",
+    "{} with AMX",
     "import sysconfig",
     "not enough memory",
     "out of memory",

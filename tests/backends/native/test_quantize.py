@@ -28,7 +28,7 @@ def test_rounding_stays_near_the_weights(shape):
     weight[0] = 0
     for rounded, share in [
         (round_to_int8(weight), 0.008),
-        (round_to_int8(weight, True), 0.016),
+        (round_to_int8(weight, bits=7), 0.016),
         (round_to_int4(weight), 0.1),
     ]:
         assert (rounded.dense() - weight).norm() < share * weight.norm()

@@ -176,8 +176,6 @@ class ByteMatrix:
 
 @dataclass(frozen=True)
 class Int8Matrix(ByteMatrix):
-    rounds_inputs: bool = False  # its codes have 7 bits, for a kernel that multiplies integers
-
     name = "int8"
 
 

@@ -32,16 +32,16 @@ def split_bytes(outputs: int, inputs: range) -> int:
     return max(beyond(8, INT8_GROUP), beyond(4, INT4_GROUP))
 
 
-def round_to_int8(
-    weight: torch.Tensor, rounds_inputs: bool = False, device: torch.device | None = None
-) -> Int8Matrix:
-    (outputs, width), most = weight.shape, 63 if rounds_inputs else 127
+def round_to_int8(weight: torch.Tensor, device: torch.device | None = None, bits: int = 8) -> Int8Matrix:
+    """Each scale is a bfloat16, rounded up, so that a kernel can use the rest of its word."""
+    (outputs, width), most = weight.shape, 2 ** (bits - 1) - 1
     codes = weight.new_empty(outputs, width, dtype=torch.int8, device=device)
     scales = codes.new_empty(outputs, whole_parts(width, INT8_GROUP), dtype=torch.float32)
     for rows, groups in _in_groups(weight, INT8_GROUP, codes.device):
-        scale = _step(groups.abs().amax(-1, True), most)
+        step = _step(groups.abs().amax(-1, True), most)
+        scale = (step.view(torch.int32) + 0xFFFF & ~0xFFFF).view(torch.float32)
         codes[rows], scales[rows] = (groups / scale).round_().flatten(1)[:, :width], scale[..., 0]
-    return Int8Matrix(codes, scales, rounds_inputs=rounds_inputs)
+    return Int8Matrix(codes, scales)
 
 
 def round_to_int4(weight: torch.Tensor, device: torch.device | None = None) -> Int4Matrix:

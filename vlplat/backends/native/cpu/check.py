@@ -8,10 +8,10 @@ from zlib import crc32
 import torch
 from torch.nn import functional
 
-from vlplat.backends.native.cpu.full_attention import attend
+from vlplat.backends.native.cpu.full_attention import FullAttention
 from vlplat.backends.native.cpu.layer import CompiledLayer
 from vlplat.backends.native.cpu.library import Library
-from vlplat.backends.native.cpu.matrix import PackedMatrix
+from vlplat.backends.native.cpu.matrix import PackedMatrix, Rounding
 from vlplat.backends.native.cpu.step import CompiledAttention, CompiledRecurrence
 from vlplat.backends.native.layers.int8 import random_matrix
 from vlplat.backends.native.layers.kernels import Kernels
@@ -28,11 +28,12 @@ from vlplat.models.specs import (
     RopeSpec,
 )
 from vlplat.models.weights.layers import LayerWeights
-from vlplat.models.weights.projection import Fp8Matrix, Int8Matrix, Projection
+from vlplat.models.weights.projection import Fp8Matrix, Int4Matrix, Int8Matrix, Projection
 from vlplat.models.weights.rounding import round_to_int4, round_to_int8
 from vlplat.placement.limits import BLOCK_SIZE
 
 _HOST = DeviceSpec(torch.device("cpu"), torch.float32)
+_TOLERANCES = {32: 0, 16: 0.02, 8: 0.06}  # by the bits of the inputs: about ten times the usual error
 
 
 @cache
@@ -40,7 +41,7 @@ def check_library(library: Library) -> None:
     generator = torch.Generator().manual_seed(0)
     for rows, gelu in ((1, "tanh"), (19, "none")):
         check_matrices(library, generator, (rows, 150, 83), gelu)
-    check_full_attention(library, generator, (2, 150, 2, 20), 31)
+    check_full_attention(library, generator, (2, 150, 2, 20), 131)
     rope = RopeSpec(torch.zeros(0), [])
     attention = AttentionSpec(6, 2, 20, rope, qk_norms=("query", "key"), gated=True, window=33)
     experts = ExpertsSpec(5, 2, 24, shared=MlpSpec(56))
@@ -54,23 +55,26 @@ def check_matrices(
     """`shape` is the rows, the inputs and the outputs."""
     (rows, inputs, outputs), random = shape, partial(torch.randn, generator=generator)
     x, weight, bias = random(rows, inputs), random(outputs, inputs) / inputs**0.5, random(outputs)
-    integers = round_to_int8(weight, rounds_inputs=True)
     for held in (
         weight,
         weight.bfloat16(),
         weight.half(),
         round_to_int8(weight),
+        round_to_int8(weight, bits=7),
         round_to_int4(weight),
-        integers,
         random_matrix(Fp8Matrix, generator, (outputs, inputs), 128, has_zeros=False),
         random_matrix(Int8Matrix, generator, (outputs, inputs), 30, has_zeros=True),
     ):
-        expected = functional.linear(
-            x, held.float() if isinstance(held, torch.Tensor) else held.dense(), bias
-        )
+        dense = held.float() if isinstance(held, torch.Tensor) else held.dense()
+        expected = functional.linear(x, dense, bias)
         expected = functional.gelu(expected, approximate=gelu) if gelu else expected
-        y = PackedMatrix(library, held, bias, gelu)(x)
-        torch.testing.assert_close(y, expected, atol=0.06 if held is integers else 2e-5, rtol=0)
+        # A sum's error goes with the sizes of both its vectors.
+        spread = x.square().mean(1, True).sqrt() * dense.norm(dim=1)
+        for rounding in Rounding:
+            y = PackedMatrix(library, held, bias, gelu, rounding)(x)
+            bits = 8 if rounding != Rounding.NONE and isinstance(held, Int4Matrix) else rounding.value
+            allowed = 2e-5 + _TOLERANCES[bits] * spread
+            torch.testing.assert_close((y - expected) / allowed, torch.zeros_like(y), atol=1, rtol=0)
 
 
 def check_full_attention(
@@ -83,7 +87,10 @@ def check_full_attention(
         for own in ((images, queries, heads, size), shape, shape)
     )
     expected = functional.scaled_dot_product_attention(query, key, value, scale=0.4).transpose(1, 2)
-    torch.testing.assert_close(attend(library, query, key, value, 0.4), expected, atol=3e-5, rtol=0)
+    for rounds, tolerance in ((False, 3e-5), (True, 0.1)):
+        output = FullAttention(library, rounds)(query, key, value, 0.4)
+        torch.testing.assert_close(output, expected, atol=tolerance, rtol=0)
+        _assert_near(output, expected, tolerance / 5)
 
 
 def check_layer(
@@ -97,6 +104,7 @@ def check_layer(
     tables = [own.tolist() for own in torch.randperm(sum(counts), generator=generator).split(counts)]
     width = mixer.cache.token_width or mixer.cache.state_width
     caches = torch.full((3, sum(counts) * BLOCK_SIZE, width), torch.nan)
+    half_cache = caches[0].half() if isinstance(mixer, AttentionSpec) else caches[0].clone()
     for step in (0, 1):
         chunks = []
         for index, (table, own) in enumerate(zip(tables, lengths, strict=True)):
@@ -104,7 +112,7 @@ def check_layer(
             image = [(start + (end - start) // 3, end - (end - start) // 4)]
             chunks.append(StepChunk(start, end, table, 0, table, states[step], states[step + 1], image))
         rows, rotation = sum(own[step] for own in lengths), None
-        hidden = torch.randn(rows, spec.hidden, generator=generator).repeat(3, 1, 1)
+        hidden = torch.randn(rows, spec.hidden, generator=generator).repeat(4, 1, 1)
         if isinstance(mixer, AttentionSpec):
             shape = rows, (1, mixer.heads + mixer.kv_heads)[step], mixer.head_dim // 2
             rotation = torch.randn(shape, generator=generator, dtype=torch.complex64)
@@ -116,7 +124,13 @@ def check_layer(
         plain(hidden[0], rotation, kernels.lay_out(mixer, chunks), caches[0])
         compiled(hidden[1], rotation, layout, caches[1])
         plain(hidden[2], rotation, layout, caches[2])
-        torch.testing.assert_close(hidden[1:], hidden[0].expand(2, -1, -1), atol=2e-4, rtol=1e-4)
+        torch.testing.assert_close(hidden[1:3], hidden[0].expand(2, -1, -1), atol=2e-4, rtol=1e-4)
+        compiled(hidden[3], rotation, layout, half_cache)
+        _assert_near(hidden[3], hidden[0], 0.005)
+
+
+def _assert_near(actual: torch.Tensor, expected: torch.Tensor, share: float) -> None:
+    torch.testing.assert_close(float((actual - expected).norm() / expected.norm()), 0.0, atol=share, rtol=0)
 
 
 @dataclass(frozen=True)

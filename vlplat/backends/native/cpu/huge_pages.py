@@ -1,8 +1,10 @@
 """Weights side by side in huge pages, from which a core reads about 4% faster."""
 
+import math
 import mmap
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -19,11 +21,13 @@ class HugePages:
         self._lock = threading.Lock()  # layers are packed on several threads
         self._rest = memoryview(b"")
 
-    def contiguous(self, values: torch.Tensor) -> torch.Tensor:
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         if not _KERNEL_HAS_THEM:
-            return values.contiguous()
-        room = torch.frombuffer(self._take(values.nbytes), dtype=values.dtype)
-        return room.view(values.shape).copy_(values)
+            return torch.empty(shape, dtype=dtype)
+        return torch.frombuffer(self._take(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+
+    def contiguous(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return self.empty(values.shape, dtype or values.dtype).copy_(values)
 
     def _take(self, size: int) -> memoryview:
         if size > _STRETCH // 8:

@@ -1,14 +1,16 @@
 """The compiled kernels, behind the engine's interface."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from vlplat.backends.native.cpu import check, library
 from vlplat.backends.native.cpu.feed_forward import CompiledExperts
-from vlplat.backends.native.cpu.full_attention import attend_with
+from vlplat.backends.native.cpu.full_attention import FullAttention
 from vlplat.backends.native.cpu.layer import CompiledLayer
-from vlplat.backends.native.cpu.matrix import PackedMatrix
+from vlplat.backends.native.cpu.library import Dot
+from vlplat.backends.native.cpu.matrix import PackedMatrix, Rounding
 from vlplat.backends.native.cpu.step import CompiledAttention, CompiledRecurrence, CompiledStep
 from vlplat.backends.native.layers.feed_forward import ExpertsFunction
 from vlplat.backends.native.layers.kernels import Kernels
@@ -25,22 +27,32 @@ from vlplat.models.weights.rounding import round_to_int8
 from vlplat.models.weights.stored_matrix import ALL_READ, Unread
 from vlplat.protocol.models import Quantize
 
+_SMALL_MATRIX = 2**16  # weights. With fewer, rounding the inputs takes what it saves.
+
 
 def cpu_kernels(device_spec: DeviceSpec, quantize: Quantize | None) -> Kernels:
-    """For float32: the compiled ones; or plain torch, with a notice that says why."""
+    """For float32: the fastest compiled ones that pass their check; or plain torch. A notice says why."""
     plain = Kernels(device_spec, quantize)
     if not library.is_built():
         plain.notices.append(library.NOT_BUILT)
-    elif plain.passes("compiled CPU", lambda: check.check_library(library.best_library())):
-        return CpuKernels(device_spec, quantize, library.best_library())
+        return plain
+    usable = library.usable_libraries()
+    if usable[0].variant != (fastest := usable[0].runnable_variants[-1]):
+        plain.notices.append(library.not_built_for(fastest))
+    for code in usable:
+        if plain.passes(f"compiled {code.name}", partial(check.check_library, code)):
+            compiled = CpuKernels(device_spec, quantize, code)
+            compiled.notices += plain.notices
+            return compiled
     return plain
 
 
 class CpuKernels(Kernels):
     def __init__(self, device_spec: DeviceSpec, quantize: Quantize | None, code: library.Library) -> None:
         super().__init__(device_spec, quantize)
-        self._code = code
-        self.used.add(f"compiled {code.variant}")
+        self._code, self._is_exact = code, device_spec.exact
+        self.full_attention = FullAttention(code, rounds=not device_spec.exact)
+        self.used.add(f"compiled {code.name}")
 
     def layer(self, spec: LayerSpec, weights: LayerWeights) -> LayerFunction:
         if isinstance(spec, CustomLayerSpec) or weights.has_low_rank():
@@ -55,11 +67,11 @@ class CpuKernels(Kernels):
     def linear(self, weight: Weight, bias: torch.Tensor | None = None) -> PackedMatrix:
         if not isinstance(weight, torch.Tensor):
             self.used.add(type(weight).__name__.removesuffix("Matrix").lower())
-        return PackedMatrix(self._code, weight, bias)
+        return self._packed(weight, bias, None, Rounding.SHORTS)
 
     def tune_encoder(self, encoder: torch.nn.Module, unread: Unread = ALL_READ) -> None:
         super().tune_encoder(encoder, unread)
-        attend_with(self._code, encoder)
+        self.full_attention.install(encoder)
         # Patches often leave a convolution transposed, and every sum with them would then be too.
         for block in blocks_of(encoder):
             block.register_forward_pre_hook(
@@ -76,5 +88,15 @@ class CpuKernels(Kernels):
         return True
 
     def _encoder_linear(self, weight: torch.Tensor, bias: torch.Tensor | None, gelu: str | None) -> Function:
-        held = round_to_int8(weight, rounds_inputs=True) if self._rounds_encoder else weight
-        return PackedMatrix(self._code, held, bias, gelu)
+        if not self._rounds_encoder:
+            return self._packed(weight, bias, gelu, Rounding.SHORTS)
+        dots = self._code.dots
+        saturates = not self._is_exact and Dot.BYTES in dots and Dot.WIDE_BYTE_SUMS not in dots
+        return self._packed(round_to_int8(weight, bits=8 - saturates), bias, gelu, Rounding.BYTES)
+
+    def _packed(
+        self, weight: Weight, bias: torch.Tensor | None, gelu: str | None, rounding: Rounding
+    ) -> PackedMatrix:
+        is_small = (weight if isinstance(weight, torch.Tensor) else weight.codes).numel() < _SMALL_MATRIX
+        rounding = Rounding.NONE if self._is_exact or is_small else rounding
+        return PackedMatrix(self._code, weight, bias, gelu, rounding)

@@ -7,6 +7,7 @@ import torch
 from vlplat.backends.devices.collectives import ALONE, RankGroup
 from vlplat.backends.native.cpu.feed_forward import Pack, Packer
 from vlplat.backends.native.cpu.library import (
+    CacheFields,
     DeltaNetFields,
     LayerFields,
     Library,
@@ -45,7 +46,8 @@ class CompiledLayer(Packer):
     ) -> None:
         if step.slots > cache.shape[0]:
             raise ValueError("a sequence has a block that the cache lacks")
-        arguments = byref(self._fields), address(cache), *step.arguments(hidden, rotation, self._work_width)
+        cached = CacheFields.of(cache, isinstance(self._spec.mixer, AttentionSpec))
+        arguments = byref(self._fields), cached, *step.arguments(hidden, rotation, self._work_width)
         if self._group.shard.count == 1:
             self._run(*arguments, _MIXER | _FEED_FORWARD, hidden.data_ptr())
             return

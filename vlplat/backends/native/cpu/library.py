@@ -3,6 +3,8 @@
 import ctypes
 import functools
 from ctypes import Structure, c_double, c_int64, c_void_p
+from enum import IntFlag
+from typing import Self
 
 import torch
 
@@ -14,12 +16,44 @@ NOT_BUILT = (
 )
 
 
+def not_built_for(variant: str) -> str:
+    return (
+        f"This processor can run the {variant} kernels, which the compiler could not build, so slower ones "
+        f"are used. Install g++ 11 or later, and run `python -m {build.__name__}`."
+    )
+
+
+class Dot(IntFlag):
+    """The dot products that a build has, and that beat float32 on this processor."""
+
+    SHORTS = 1
+    BYTES = 2
+    WIDE_BYTE_SUMS = 4  # without which one side of BYTES has 7 bits
+    BFLOAT16 = 8
+
+
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
 class MatrixFields(Structure):
-    _fields_ = _fields(c_void_p, "weights scales bias order") + _fields(c_int64, "format outputs depth group")
+    _fields_ = (
+        *_fields(c_void_p, "weights scales bias order amx"),
+        *_fields(c_int64, "format rounds_inputs outputs depth group"),
+    )
+
+
+class AmxFields(Structure):
+    _fields_ = _fields(c_void_p, "multiply release")
+
+
+class CacheFields(Structure):
+    _fields_ = (("values", c_void_p), ("is_half", c_int64))
+
+    @classmethod
+    def of(cls, cache: torch.Tensor, may_be_half: bool = True) -> Self:
+        is_half = may_be_half and cache.dtype == torch.float16
+        return cls(address(cache, torch.float16 if is_half else torch.float32), is_half)
 
 
 class ProjectionFields(Structure):
@@ -84,25 +118,35 @@ class StridedFields(Structure):
 class FullAttentionFields(Structure):
     _fields_ = (
         *_fields(StridedFields, "queries keys values output"),
-        *_fields(c_int64, "images heads query_count key_count size"),
+        *_fields(c_int64, "images heads query_count key_count size rounds"),
         ("scale", c_double),
         ("packed", c_void_p),
     )
 
 
 class Library:
-    def __init__(self, variant: str) -> None:
+    def __init__(self, variant: str, amx: AmxFields | None = None) -> None:
         self.variant, code = variant, ctypes.CDLL(str(build.library_path(variant)))
+        self.name, self.amx = f"{variant} with AMX" if amx else variant, amx
         self.panel: int = code.panel_width()
-        self.usable_variants = list(build.VARIANTS)[: code.usable_variants()]
+        self.dots = Dot(code.dot_products() | (Dot.BFLOAT16 if amx else 0))
+        self.runnable_variants = [name for name in build.VARIANTS if code.can_run(name.encode())]
         self.linear, self.run_layer, self.attend_fully = code.linear, code.run_layer, code.attend_fully
         self.attend_fully.argtypes = c_void_p, c_int64
         self.linear.argtypes = c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p, c_int64
         step = c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_void_p, c_int64
-        self.run_layer.argtypes = c_void_p, c_void_p, *step, c_int64, c_void_p
+        self.run_layer.argtypes = c_void_p, CacheFields, *step, c_int64, c_void_p
         self.linear.restype = self.run_layer.restype = self.attend_fully.restype = None
         self.attend_paged, self.mix_recurrently = code.attend_paged, code.mix_recurrently
-        self.attend_paged.argtypes = *[c_void_p] * 3, c_int64, c_void_p, c_int64, c_void_p, c_void_p, c_int64
+        self.attend_paged.argtypes = (
+            *[c_void_p] * 3,
+            c_int64,
+            c_void_p,
+            c_int64,
+            CacheFields,
+            c_void_p,
+            c_int64,
+        )
         self.mix_recurrently.argtypes = *[c_void_p] * 5, c_double, c_void_p, c_int64
         self.attend_paged.restype = self.mix_recurrently.restype = None
         self.run_experts = code.run_experts
@@ -111,12 +155,34 @@ class Library:
 
 
 def is_built() -> bool:
-    return all(build.library_path(variant).exists() for variant in build.VARIANTS)
+    return build.library_path("portable").exists()
 
 
 @functools.cache
+def usable_libraries() -> list[Library]:
+    """The fastest first."""
+    runnable = reversed(Library("portable").runnable_variants)
+    usable = [Library(variant) for variant in runnable if build.library_path(variant).exists()]
+    if usable[0].variant == "avx512-bf16" and (amx := torch_amx()):
+        usable.insert(0, Library(usable[0].variant, amx))
+    return usable
+
+
 def best_library() -> Library:
-    return Library(Library("portable").usable_variants[-1])
+    return usable_libraries()[0]
+
+
+def torch_amx(on_any_processor: bool = False) -> AmxFields | None:
+    """oneDNN's products in AMX tiles. torch exports them to C++ alone, so these are their linker's names."""
+    code, prefix = ctypes.CDLL(torch._C.__file__), "_ZN2at6native7cpublas"
+    names = "10could_packEN3c1010ScalarTypeE", "6brgemmEllllllbPKN3c108BFloat16ES5_Pfb", "14brgemm_releaseEb"
+    if not all(hasattr(code, prefix + name) for name in names):  # a torch without oneDNN
+        return None
+    has_tiles_for, *functions = (getattr(code, prefix + name) for name in names)
+    has_tiles_for.restype, bfloat16 = ctypes.c_bool, 15
+    if not (has_tiles_for(bfloat16) or on_any_processor):
+        return None
+    return AmxFields(*(ctypes.cast(function, c_void_p) for function in functions))
 
 
 def address(tensor: torch.Tensor | None, dtype: torch.dtype | None = torch.float32) -> int | None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from vlplat.backends.native.cpu.library import (
+    CacheFields,
     DeltaNetFields,
     HeadsFields,
     Library,
@@ -92,7 +93,7 @@ class CompiledAttention(CompiledStep):
         output = queries.new_empty(len(queries), self._width)
         written = (None, 0) if keys_values is None else (address(keys_values[0]), keys_values.stride(0))
         step = byref(self._heads), byref(self.fields), address(queries[0]), queries.stride(0), *written
-        self._attend(*step, address(cache), address(output), torch.get_num_threads())
+        self._attend(*step, CacheFields.of(cache), address(output), torch.get_num_threads())
         return output
 
 

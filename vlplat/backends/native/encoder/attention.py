@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vlplat.backends.native.cpu.full_attention import attend_if_suited
 from vlplat.backends.native.cpu.kernels import CpuKernels
-from vlplat.backends.native.cpu.library import best_library
 from vlplat.backends.native.cuda.kernels import CudaKernels
 from vlplat.backends.native.layers.kernels import Kernels
 from vlplat.backends.native.upload import upload
@@ -29,7 +27,7 @@ def choose_attention(kernels: Kernels, head_dim: int) -> PackedAttention:
         make = partial(checked_attention, head_dim, kernels.device, kernels.dtype)
         return kernels.checked("variable-length attention", make) or attend_in_runs
     if isinstance(kernels, CpuKernels):
-        return partial(attend_in_runs, dense=partial(attend_if_suited, best_library(), _sdpa))
+        return partial(attend_in_runs, dense=partial(kernels.full_attention.if_suited, _sdpa))
     return attend_in_runs
 
 

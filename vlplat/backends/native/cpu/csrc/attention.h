@@ -1,4 +1,4 @@
-// Attention over the paged cache.
+// Attention over the paged cache, which holds float32 or float16.
 //
 // For each key head, a block holds its values as [token][dimension], and then its keys as [dimension][token].
 // So both products run along vectors, and a value's last vector, read whole, stays inside the block.
@@ -14,7 +14,9 @@ struct Heads {
     Index window;  // the most tokens that one sees
 
     Index row_width() const { return (queries + 2 * keys + gates) * size; }
-    float* values_of(float* cache, Index block, Index head) const {
+
+    template <class Cached>
+    Cached* values_of(Cached* cache, Index block, Index head) const {
         return cache + (block * keys + head) * 2 * BLOCK * size;
     }
 };
@@ -24,6 +26,17 @@ struct Place {
     int32_t position;  // in its sequence
     int32_t visible;   // the end of the tokens that it sees
     int32_t table;     // where that sequence's blocks begin in `Step::blocks`
+};
+
+struct Cache {
+    void* values;
+    Index is_half;
+
+    template <class Use>
+    void visit(Use use) const {
+        if (is_half) use(static_cast<Half*>(values));
+        else use(static_cast<float*>(values));
+    }
 };
 
 struct Step {
@@ -37,11 +50,11 @@ namespace attention {
 constexpr int MOST_QUERIES = 12;  // that share one pass over the cache
 
 // sums[q] (+)= the sum over i of factors[q][i] * vectors[i]
-template <int QUERIES>
-INLINE void add_products(Floats (&sums)[QUERIES], const float* factors, const float* vectors, Index stride,
+template <int QUERIES, class Cached>
+INLINE void add_products(Floats (&sums)[QUERIES], const float* factors, const Cached* vectors, Index stride,
                          Index count) {
     for (Index i = 0; i < count; i++) {
-        Floats vector = load(vectors + i * stride);
+        Floats vector = widened(vectors + i * stride);
         UNROLLED for (int q = 0; q < QUERIES; q++) sums[q] += vector * factors[q * BLOCK + i];
     }
 }
@@ -54,8 +67,8 @@ struct Query {
 
 // The queries are of one sequence and one key head. The first sees the earliest token, and the last the
 // latest.
-template <int QUERIES>
-void attend(const Heads& heads, const Query* queries, float* cache, const int32_t* table, Index head) {
+template <int QUERIES, class Cached>
+void attend(const Heads& heads, const Query* queries, Cached* cache, const int32_t* table, Index head) {
     Index size = heads.size, slices = whole_parts(size, BLOCK), passed = queries[0].first / BLOCK * BLOCK;
     Index length = queries[QUERIES - 1].visible - passed;
     table += passed / BLOCK;
@@ -69,13 +82,13 @@ void attend(const Heads& heads, const Query* queries, float* cache, const int32_
             store(&inputs[at / BLOCK][q][at % BLOCK], load_some(queries[q].input + at, size - at) * scale);
 
     for (Index block = 0; block < blocks; block++) {
-        const float* keys = heads.values_of(cache, table[block], head) + BLOCK * size;
-        const float* next = heads.values_of(cache, table[std::min(block + 1, blocks - 1)], head);
+        const Cached* keys = heads.values_of(cache, table[block], head) + BLOCK * size;
+        const Cached* next = heads.values_of(cache, table[std::min(block + 1, blocks - 1)], head);
         for (int lane = 0; lane < BLOCK; lane += LANES) {
             Floats sums[QUERIES] = {};
             for (Index at = 0; at < size; at += BLOCK) {
-                UNROLLED for (int line = 0; line < 2 * BLOCK; line++)
-                    __builtin_prefetch(next + (2 * at + line) * BLOCK, 0, 2);
+                UNROLLED for (int line = 0; line < 2 * BLOCK * BLOCK; line += 64 / sizeof(Cached))
+                    __builtin_prefetch(next + 2 * at * BLOCK + line, 0, 2);
                 add_products(sums, inputs[at / BLOCK][0], keys + at * BLOCK + lane, BLOCK,
                              std::min<Index>(BLOCK, size - at));
             }
@@ -104,7 +117,7 @@ void attend(const Heads& heads, const Query* queries, float* cache, const int32_
 
     std::memset(outputs, 0, slices * sizeof(Tile));
     for (Index block = 0; block < blocks; block++) {
-        const float* values = heads.values_of(cache, table[block], head);
+        const Cached* values = heads.values_of(cache, table[block], head);
         for (Index at = 0; at < size; at += LANES) {
             Floats sums[QUERIES];
             UNROLLED for (int q = 0; q < QUERIES; q++) sums[q] = load(&outputs[at / BLOCK][q][at % BLOCK]);
@@ -125,24 +138,37 @@ INLINE void attend_some(Index count, Arguments... arguments) {
     else if constexpr (QUERIES > 1) attend_some<QUERIES - 1>(count, arguments...);
 }
 
+inline void write(const float* from, Index count, float* to, Index stride) {
+    for (Index at = 0; at < count; at++) to[at * stride] = from[at];
+}
+
+inline void write(const float* from, Index count, Half* to, Index stride) {
+    for (Index at = 0; at < count; at += LANES) {
+        HalfWords some = to_halves(load_some(from + at, count - at));
+        for (int lane = 0; lane < std::min<Index>(LANES, count - at); lane++)
+            to[(at + lane) * stride].bits = some[lane];
+    }
+}
+
 }  // namespace attention
 
 inline void write_cache(const Heads& heads, const Step& step, Index row, const float* keys_values,
-                        float* cache) {
+                        const Cache& cache) {
     Place place = step.places[row];
     Index block = step.blocks[place.table + place.position / BLOCK], slot = place.position % BLOCK;
-    for (Index head = 0; head < heads.keys; head++) {
-        const float *key = keys_values + head * heads.size, *value = key + heads.keys * heads.size;
-        float *values = heads.values_of(cache, block, head), *keys = values + BLOCK * heads.size;
-        std::copy_n(value, heads.size, values + slot * heads.size);
-        for (Index at = 0; at < heads.size; at++) keys[at * BLOCK + slot] = key[at];
-    }
+    for (Index head = 0; head < heads.keys; head++)
+        cache.visit([&](auto* cached) {
+            const float *key = keys_values + head * heads.size, *value = key + heads.keys * heads.size;
+            auto *values = heads.values_of(cached, block, head), *keys = values + BLOCK * heads.size;
+            attention::write(value, heads.size, values + slot * heads.size, 1);
+            attention::write(key, heads.size, keys + slot, BLOCK);
+        });
 }
 
 // Every thread of the team calls it. A key head's queries are numbered token by token, and an item is a run
 // of them.
 inline void attend(Team& team, const Heads& heads, const Step& step, const float* input, Index stride,
-                   float* cache, float* output) {
+                   const Cache& cache, float* output) {
     using namespace attention;
     Index group = heads.queries / heads.keys, total = step.rows * group;
     Index run = std::clamp<Index>(total * heads.keys / team.size(), 1, MOST_QUERIES),
@@ -157,7 +183,8 @@ inline void attend(Team& team, const Heads& heads, const Step& step, const float
                                 output + row * heads.queries * heads.size + offset,
                                 std::max<Index>(0, place.position + 1 - heads.window), place.visible};
             if (at + 1 == end || step.places[(at + 1) / group].table != place.table) {
-                attend_some(count, heads, queries, cache, step.blocks + place.table, head);
+                const int32_t* table = step.blocks + place.table;
+                cache.visit([&](auto* cached) { attend_some(count, heads, queries, cached, table, head); });
                 count = 0;
             }
         }

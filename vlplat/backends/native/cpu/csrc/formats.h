@@ -1,7 +1,8 @@
-// How weights lie in memory, and the innermost loop for each way. matrix.py writes these layouts.
+// How weights lie in memory, and how each kind is widened to float32. matrix.py writes these layouts.
 //
-// A matrix is cut into panels of PANEL outputs. A panel holds its weights input by input, so it is read once,
-// from start to end. Each sum is taken in one order, whatever else is in the batch.
+// A matrix is cut into panels of PANEL outputs. A panel holds its weights input by input, or for two or four
+// inputs at a time, so it is read once, from start to end. Each sum is taken in one order, whatever else is
+// in the batch.
 #pragma once
 
 #include "vectors.h"
@@ -11,12 +12,8 @@ constexpr int CHUNK = 128;  // inputs
 
 struct FloatChunk {
     float values[CHUNK];
-};
 
-// value = least + code * step
-struct ByteChunk {
-    uint8_t codes[CHUNK];
-    float least, step;
+    INLINE void put(const float* from) { std::memcpy(values, from, sizeof values); }
 };
 
 #if defined(__x86_64__)
@@ -80,52 +77,60 @@ struct Float32 : Widened<Float32, 32> {
     }
 };
 
-// A word holds a weight of each half of the panel.
+// A word holds two inputs' weights.
 struct BFloat16 : Widened<BFloat16, 16> {
     explicit BFloat16(const float*) {}
+    INLINE Words pairs(const char* w, int pair, int half) const {
+        return load<Words>(w + (2 * pair + half) * 4 * LANES);
+    }
     INLINE Floats widen(const char* w, int input, int half) const {
-        Words pairs = load<Words>(w + input * INPUT_BYTES);
-        return (Floats)(half ? pairs & 0xffff0000 : pairs << 16);
+        Words both = pairs(w, input / 2, half);
+        return (Floats)(input % 2 ? both & 0xffff0000 : both << 16);
     }
 };
 
 struct Float16 : Widened<Float16, 16> {
     explicit Float16(const float*) {}
     INLINE Floats widen(const char* w, int input, int half) const {
-        w += (2 * input + half) * 2 * LANES;
-#if defined(__AVX512F__)
-        return _mm512_cvtph_ps(load<__m256i>(w));
-#elif defined(__AVX2__)
-        return _mm256_cvtph_ps(load<__m128i>(w));
-#else
-        using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
-        Words bits = __builtin_convertvector(load<Halves>(w), Words);
-        Floats size = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;  // the exponents' biases differ by 112
-        return (Floats)((Words)size | (bits & 0x8000) << 16);
-#endif
+        return widened(reinterpret_cast<const Half*>(w) + (2 * input + half) * LANES);
     }
 };
 
-INLINE Ints load_bytes(const char* w) {
-#if defined(__AVX512F__)
-    return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(w));
-#elif defined(__AVX2__)
-    return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(w)));
-#else
-    using Bytes = int8_t __attribute__((vector_size(LANES)));
-    return __builtin_convertvector(load<Bytes>(w), Ints);
-#endif
-}
-
-// Any zeros follow their group's scales.
-template <bool HAS_ZEROS>
-struct Int8 : Widened<Int8<HAS_ZEROS>, 8, 1 + HAS_ZEROS> {
+// Integers with a scale for each group. A `Format` gives `pairs`: two inputs' codes in each word.
+template <class Format, int BITS, int SCALE_WORDS>
+struct InPairs : Widened<Format, BITS, SCALE_WORDS> {
     const float* scales;
-    explicit Int8(const float* scales) : scales(scales) {}
+    explicit InPairs(const float* scales) : scales(scales) {}
     INLINE Floats scale(int half) const { return load(scales + half * LANES); }
     INLINE Floats widen(const char* w, int input, int half) const {
-        Floats codes = to_floats(load_bytes(w + (2 * input + half) * LANES));
-        return HAS_ZEROS ? codes - load(scales + PANEL + half * LANES) : codes;
+        Words both = static_cast<const Format*>(this)->pairs(w, input / 2, half);
+        return to_floats((Ints)(input % 2 ? both : both << 16) >> 16);
+    }
+};
+
+struct Int16 : InPairs<Int16, 16, 1> {
+    static constexpr int MOST = 2047;
+    using InPairs::InPairs;
+    INLINE Words pairs(const char* w, int pair, int half) const {
+        return load<Words>(w + (2 * pair + half) * 4 * LANES);
+    }
+};
+
+// Any zeros follow their group's scales, each twice in a word.
+template <bool HAS_ZEROS>
+struct Int8 : InPairs<Int8<HAS_ZEROS>, 8, 1 + HAS_ZEROS> {
+    using Int8::InPairs::InPairs;
+    INLINE Words pairs(const char* w, int pair, int half) const {
+        w += (2 * pair + half) * 2 * LANES;
+#if defined(__AVX512F__)
+        Shorts codes = (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(w));
+#elif defined(__AVX2__)
+        Shorts codes = (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(w));
+#else
+        using Bytes = int8_t __attribute__((vector_size(2 * LANES)));
+        Shorts codes = __builtin_convertvector(load<Bytes>(w), Shorts);
+#endif
+        return (Words)(HAS_ZEROS ? codes - load<Shorts>(this->scales + PANEL + half * LANES) : codes);
     }
 };
 
@@ -143,7 +148,8 @@ struct Float8 : Widened<Float8, 8, 1> {
         __m128i bits = _mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(w)));
         return _mm256_cvtph_ps(_mm_slli_epi16(bits, 7) & _mm_set1_epi16(~0x4000));
 #else
-        return (Floats)((Words)load_bytes(w) << 20 & 0x87f00000) * 0x1p112f;
+        using Bytes = int8_t __attribute__((vector_size(LANES)));
+        return (Floats)((Words) __builtin_convertvector(load<Bytes>(w), Ints) << 20 & 0x87f00000) * 0x1p112f;
 #endif
     }
 };
@@ -158,52 +164,5 @@ struct Int4 : Widened<Int4, 4, 1> {
     INLINE Floats scale(int half) const { return (Floats)(load<Words>(scales + half * LANES) & ~15u); }
     INLINE Floats widen(const char* w, int input, int half) const {
         return raised(load<Words>(w) >> (8 * input + 4 * half)) - zeros[half];
-    }
-};
-
-// For many rows: inputs are rounded to bytes too. A word holds four inputs' weights, of 7 bits, since AVX2
-// adds each pair of products in 16. A group is a chunk, and has its scales and then the sums of its codes.
-struct Integers {
-    using Input = ByteChunk;
-    static constexpr int ROWS = REGISTERS == 32 ? 12 : 5, INPUT_BYTES = PANEL, SCALES = 2 * PANEL;
-
-    static INLINE Ints add_products(Ints sums, Ints inputs, Ints weights) {
-#if defined(__AVX512VNNI__)
-        return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)inputs, (__m512i)weights);
-#elif defined(__AVX512F__)
-        __m512i pairs = _mm512_maddubs_epi16((__m512i)inputs, (__m512i)weights);
-        sums += (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
-        asm("" : "+v"(sums));  // or the compiler regroups the additions, and runs out of registers
-        return sums;
-#elif defined(__AVX2__)
-        __m256i pairs = _mm256_maddubs_epi16((__m256i)inputs, (__m256i)weights);
-        sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-        asm("" : "+x"(sums));
-        return sums;
-#else
-        UNROLLED for (int bit = 0; bit < 32; bit += 8) sums +=
-            (inputs >> bit & 255) * ((Ints)((Words)weights << (24 - bit)) >> 24);
-        return sums;
-#endif
-    }
-
-    template <int rows>
-    static void add(const Input* x, int from, int to, const char* weights, const float* scales,
-                    Floats* sums) {
-        Ints own[rows][2] = {};
-        for (int at = from; at < to; at += 4, weights += 4 * INPUT_BYTES) {
-            read_ahead<4 * INPUT_BYTES, rows>(weights);
-            Ints left = load<Ints>(weights), right = load<Ints>(weights + 4 * LANES);
-            UNROLLED for (int row = 0; row < rows; row++) {
-                Ints inputs = load<int32_t>(x[row].codes + at) - Ints{};
-                own[row][0] = add_products(own[row][0], inputs, left);
-                own[row][1] = add_products(own[row][1], inputs, right);
-            }
-        }
-        UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int half = 0; half < 2; half++) {
-            Floats offset = load(scales + PANEL + half * LANES) * x[row].least;
-            sums[2 * row + half] +=
-                (to_floats(own[row][half]) * x[row].step + offset) * load(scales + half * LANES);
-        }
     }
 };

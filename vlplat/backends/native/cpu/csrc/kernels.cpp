@@ -3,6 +3,7 @@
 #include "delta_net.h"
 #include "experts.h"
 #include "full_attention.h"
+#include "processor.h"
 #include "projection.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
@@ -50,7 +51,7 @@ static void gate(float* attended, const float* gates, Index width) {
 
 // These add their result to `hidden`, which may be what `x` reads through a norm.
 
-static void add_attention(Team& team, const Mixer& mixer, const Rows& x, const Step& step, float* cache,
+static void add_attention(Team& team, const Mixer& mixer, const Rows& x, const Step& step, Cache cache,
                           const float* rotation, Index rotated_heads, float* work, float* hidden) {
     const Heads& heads = mixer.heads;
     Index width = heads.row_width(), attended_width = heads.queries * heads.size;
@@ -85,17 +86,25 @@ static void add_mlp(Team& team, const Mlp& mlp, const Rows& x, float* work, floa
 
 EXPORTED Index panel_width() { return PANEL; }
 
-// How many of build.py's variants this processor can run.
-EXPORTED Index usable_variants() {
-#if defined(__x86_64__)
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
-    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
-        !__builtin_cpu_supports("avx512vl"))
-        return 2;
-    return __builtin_cpu_supports("avx512vnni") ? 4 : 3;
-#else
-    return 1;
+// Whether this processor can run one of build.py's variants.
+EXPORTED Index can_run(const char* variant) { return processor_has(variant); }
+
+// Those of this build that beat float32 on this processor, as library.py's `Dot`.
+EXPORTED Index dot_products() {
+    Index dots = 0;
+#if defined(HAS_SHORT_DOT)
+    dots |= 1;
 #endif
+#if defined(HAS_BYTE_DOT)
+    dots |= 2;
+#endif
+#if defined(HAS_WIDE_BYTE_SUMS)
+    dots |= 4;
+#endif
+#if defined(HAS_BFLOAT_DOT)
+    dots |= 8 * !IS_INTEL;  // there it has half the rate of the one for shorts, or less
+#endif
+    return dots;
 }
 
 EXPORTED void linear(const Matrix* matrix, const float* x, Index rows, Index width, Index finish, float* y,
@@ -106,12 +115,12 @@ EXPORTED void linear(const Matrix* matrix, const float* x, Index rows, Index wid
 }
 
 EXPORTED void attend_fully(const FullAttention* attention, Index threads) {
-    with_team(threads, [&](Team& team) { attention->run(team); });
+    with_team(threads, [&](Team& team) { attend_fully(team, *attention); });
 }
 
 // A mixer alone, for a layer that is written in torch. With no keys and values, the cache is only read.
 EXPORTED void attend_paged(const Heads* heads, const Step* step, const float* queries, Index query_stride,
-                           const float* keys_values, Index stride, float* cache, float* output,
+                           const float* keys_values, Index stride, Cache cache, float* output,
                            Index threads) {
     with_team(threads, [&](Team& team) {
         if (keys_values)
@@ -132,14 +141,15 @@ enum Halves : Index { MIXER = 1, FEED_FORWARD = 2 };
 
 // `step` is of the mixer's kind. `work` has room, for each row, for what the larger half of the layer needs.
 // The results are added to `output`: the hidden states themselves, or a rank's term of one half's sum.
-EXPORTED void run_layer(const Layer* layer, float* cache, const void* step, Index rows, const float* hidden,
+EXPORTED void run_layer(const Layer* layer, Cache cache, const void* step, Index rows, const float* hidden,
                         const float* rotation, Index rotated_heads, float* work, Index threads, Index halves,
                         float* output) {
     const Mixer& mixer = layer->mixer;
     with_team(threads, [&](Team& team) {
         Rows x = {hidden, rows, layer->hidden, layer->mixer_norm, float(layer->eps)};
         if (halves & MIXER && mixer.delta_net)
-            add_delta_net(team, mixer, x, *static_cast<const RecurrentStep*>(step), cache, work, output);
+            add_delta_net(team, mixer, x, *static_cast<const RecurrentStep*>(step),
+                          static_cast<float*>(cache.values), work, output);
         else if (halves & MIXER)
             add_attention(team, mixer, x, *static_cast<const Step*>(step), cache, rotation, rotated_heads,
                           work, output);

@@ -1,10 +1,12 @@
 // Rows times a packed matrix, with the steps before and after it done while the rows are in cache.
 #pragma once
 
-#include "formats.h"
+#include <type_traits>
+
+#include "amx.h"
 #include "team.h"
 
-enum Format : Index { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, INTEGERS, INT8_WITH_ZEROS, FP8 };
+enum Format : Index { FLOAT32, BFLOAT16, FLOAT16, INT16, INT8, INT8_WITH_ZEROS, INT8_QUADS, INT4, FP8 };
 enum Finish : Index { STORE, ADD, TANH_GELU, EXACT_GELU };
 
 struct Matrix {
@@ -12,7 +14,8 @@ struct Matrix {
     const float* scales;
     const float* bias;     // whole panels of it
     const int32_t* order;  // the input that each weight multiplies, where they are not in order
-    Index format, outputs;
+    const Amx* amx;        // where the processor has it
+    Index format, rounds_inputs, outputs;
     Index depth;  // inputs, padded to a multiple of 4
     Index group;  // inputs that share a scale, also a multiple of 4
 };
@@ -33,21 +36,6 @@ constexpr Index TILES = 8, PANELS = 8;  // of a work item, at most
 constexpr Index CACHED_BYTES = (REGISTERS == 32 ? 288 : 128)
                                << 10;  // of inputs, well inside a core's L2 cache
 
-INLINE void put(FloatChunk& chunk, const float* values) { std::memcpy(&chunk, values, sizeof chunk); }
-
-INLINE void put(ByteChunk& chunk, const float* values) {
-    Floats most = load(values), least = most, poison = {};
-    for (int at = 0; at < CHUNK; at += LANES) {
-        Floats some = load(values + at);
-        most = larger(most, some), least = some < least ? some : least, poison += some * 0.0f;
-    }
-    float lowest = -largest_of(-least);
-    chunk.least = lowest + sum_of(poison);  // a NaN must not be rounded away
-    chunk.step = std::max((largest_of(most) - lowest) / 255, 1e-30f);
-    float inverse = 1 / chunk.step;
-    for (int at = 0; at < CHUNK; at++) chunk.codes[at] = int32_t((values[at] - lowest) * inverse + 0.5f);
-}
-
 // `line` has room for two rows. The chunks of one row lie `stride` apart.
 template <class Input>
 void pack_row(const Rows& x, Index row, const Matrix& matrix, float* line, Input* chunks, Index stride) {
@@ -67,11 +55,11 @@ void pack_row(const Rows& x, Index row, const Matrix& matrix, float* line, Input
         values = line + width, width = matrix.depth;
     }
     Index at = 0;
-    for (; at + CHUNK <= width; at += CHUNK) put(chunks[at / CHUNK * stride], values + at);
+    for (; at + CHUNK <= width; at += CHUNK) chunks[at / CHUNK * stride].put(values + at);
     if (at < width) {
         float rest[CHUNK] = {};
         std::copy(values + at, values + width, rest);
-        put(chunks[at / CHUNK * stride], rest);
+        chunks[at / CHUNK * stride].put(rest);
     }
 }
 
@@ -92,7 +80,11 @@ void add_panel(const Matrix& matrix, Index panel, Index from, Index to, const ty
         Index start = from / CHUNK * CHUNK, end = std::min({to, start + CHUNK, (group + 1) * matrix.group});
         const char* weights = matrix.weights + (panel * matrix.depth + from) * F::INPUT_BYTES;
         const float* scales = matrix.scales + (panel * groups + group) * F::SCALES;
-        for (Index row = 0; row < rows; row += tile)
+        Index row = 0;
+        if constexpr (std::is_same_v<typename F::Input, BFloatChunk>)
+            if (matrix.amx && rows >= Amx::LEAST_ROWS && end - from == CHUNK)
+                matrix.amx->add(x + start / CHUNK * rows, row = rows, weights, sums);
+        for (; row < rows; row += tile)
             add_rows<F>(std::min(tile, rows - row), x + start / CHUNK * rows + row, int(from - start),
                         int(end - start), weights, scales, sums + 2 * row);
         group += end == (group + 1) * matrix.group;
@@ -142,6 +134,8 @@ void run(Team& team, const Rows& x, const Matrix& matrix, Finish finish, float* 
         for (Index row = 0; row < rows; row++)
             finish_row(matrix, first, count, sums + 2 * row, rows, finish, y + (top + row) * y_stride);
     });
+    if (matrix.amx && block >= Amx::LEAST_ROWS)
+        matrix.amx->release(true);  // torch's operators set their own tiles
 }
 
 }  // namespace matmul
@@ -150,8 +144,16 @@ void run(Team& team, const Rows& x, const Matrix& matrix, Finish finish, float* 
 inline void multiply(Team& team, const Rows& x, const Matrix& matrix, Finish finish, float* y,
                      Index y_stride) {
     using matmul::run;
-    constexpr decltype(&run<Float32>) ways[] = {run<Float32>,     run<BFloat16>, run<Float16>,
-                                                run<Int8<false>>, run<Int4>,     run<Integers>,
-                                                run<Int8<true>>,  run<Float8>};
-    ways[matrix.format](team, x, matrix, finish, y, y_stride);
+    constexpr decltype(&run<Float32>) ways[][2] = {
+        {run<Float32>, run<Float32>},
+        {run<BFloat16>, run<BFloatDot>},
+        {run<Float16>, run<Float16>},
+        {run<Int16>, run<ShortDot<Int16>>},
+        {run<Int8<false>>, run<ShortDot<Int8<false>>>},
+        {run<Int8<true>>, run<ShortDot<Int8<true>>>},
+        {run<ByteDot>, run<ByteDot>},
+        {run<Int4>, run<NibbleDot>},
+        {run<Float8>, run<Float8>},
+    };
+    ways[matrix.format][matrix.rounds_inputs](team, x, matrix, finish, y, y_stride);
 }

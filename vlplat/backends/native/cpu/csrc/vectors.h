@@ -7,6 +7,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #if defined(__AVX512F__)
@@ -26,6 +28,12 @@ using Index = int64_t;
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
+using HalfWords = uint16_t __attribute__((vector_size(2 * LANES)));
+
+struct Half {
+    uint16_t bits;
+};
 
 template <class Vector = Floats>
 INLINE Vector load(const void* from) {
@@ -53,6 +61,39 @@ INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints vector) { return __builtin_convertvector(vector, Floats); }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Index whole_parts(Index count, Index size) { return (count + size - 1) / size; }
+
+INLINE Floats widened(const float* from) { return load(from); }
+
+INLINE Floats widened(const Half* from) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__)
+    return vcvt_f32_f16(load<float16x4_t>(from));
+#else
+    Words bits = __builtin_convertvector(load<HalfWords>(from), Words);
+    Floats size = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;  // the exponents' biases differ by 112
+    return (Floats)((Words)size | (bits & 0x8000) << 16 | ((Words)(size > 65504.0f) & 0x7f800000));
+#endif
+}
+
+// To the nearest float16 that is finite. A NaN stays one.
+INLINE HalfWords to_halves(Floats x) {
+    x = x > 65504.0f ? splat(65504) : x < -65504.0f ? splat(-65504) : x;
+#if defined(__AVX512F__)
+    return (HalfWords)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+    return (HalfWords)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+    return (HalfWords)vcvt_f16_f32(x);
+#else
+    Words size = (Words)x & 0x7fffffff, normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    Words subnormal = (Words)((Floats)size + 0.5f) & 0x7ff;  // a half's last place is 2^-24, as is theirs
+    Words bits = x != x ? 0x7e00 - Words{} : (Floats)size < 0x1p-14f ? subnormal : normal;
+    return __builtin_convertvector(bits | ((Words)x >> 16 & 0x8000), HalfWords);
+#endif
+}
 
 // Halves are joined, which takes log(LANES) steps.
 template <class Join>
