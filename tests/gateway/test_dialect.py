@@ -11,6 +11,7 @@ from anthropic.types import ErrorResponse
 
 from tests.support import plain_dialect, weightless
 from tests.support.cluster import Cluster, send
+from tests.support.dialects import PATHS, Answer, OpenStream, body_for
 from tests.support.server import eventually
 from vlplat.protocol import limits
 
@@ -70,6 +71,30 @@ def test_client_that_leaves_cancels_its_request(cluster):
     assert next(events) == "begin"
     events.close()
     eventually(lambda: ended(cluster, "abandoned") == 1 and not cluster.replicas()[0]["stats"]["open"])
+
+
+def begun_in_each_api(cluster):
+    turns = [{"role": "user", "content": [{"type": "text", "text": "Deadlock."}]}]
+    return [OpenStream(cluster.site, api, body_for(api, turns, 10, model="m")) for api in PATHS]
+
+
+def test_streams_of_every_api_outlive_their_replica(cluster):
+    [pid], streams, before = cluster.ready(1), begun_in_each_api(cluster), ended(cluster, "length")
+    send(pid, signal.SIGKILL)
+    expected = Answer(weightless.expected_text("Deadlock.", 10), [], "length", 1, 10)
+    assert [stream.finish() for stream in streams] == [expected] * 3
+    eventually(lambda: ended(cluster, "length") == before + 3)
+
+
+def test_every_api_needs_the_key_and_is_cancelled_by_leaving(cluster):
+    for path in PATHS.values():
+        assert cluster.site.http.post(path, headers={"Authorization": "Bearer wrong"}).status_code == 401
+    before = ended(cluster, "abandoned")
+    for stream in begun_in_each_api(cluster):
+        stream.response.close()
+    eventually(
+        lambda: ended(cluster, "abandoned") == before + 3 and not cluster.replicas()[0]["stats"]["open"]
+    )
 
 
 def test_failure_in_mid_stream_is_its_last_event(cluster, tmp_path):

@@ -15,6 +15,7 @@ from xinference_client import RESTfulClient
 
 import vlplat
 from tests.support.documents import pdf
+from tests.support.malformed import COUNTS, check_outline, faults_in
 from tests.support.photos import image_part, photo, user
 from tests.support.pooling import PoolingOracle, embedder, reranker
 from tests.support.server import Site, eventually
@@ -228,6 +229,18 @@ def test_no_malformed_body_gets_a_500(server):
         field = rng.choice([*good, "messages"] if rng.random() < 0.6 else outer)
         response = post(server, route, **(body := good | {field: value(3)}))
         assert response.is_success or (response.status_code < 500 and response.json()["error"]["param"]), body
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_spoilt_body_is_answered_or_refused_by_its_fields_name(server, count):
+    inputs = ["a", {"text": "a", "image": url(CAT)}, {"content": [image_part(CAT)]}]
+    for route, good in {
+        "/v1/embeddings": {"model": "embedder", "input": inputs},
+        "/v1/rerank": {"model": "reranker", "query": {"text": "a"}, "documents": inputs},
+    }.items():
+        check_outline(server, route, good)
+        faults = faults_in(server, route, good, count)
+        assert not faults, "\n".join(faults)
 
 
 def test_requests_and_tokens_are_counted(server):

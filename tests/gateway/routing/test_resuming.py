@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from tests.support.cluster import QUICK, Cluster, Stream, send
+from tests.support.dialects import PATHS, OpenStream, body_for
 from tests.support.photos import photo, user
 from tests.support.server import eventually
 
@@ -62,6 +63,22 @@ def test_stream_survives_its_replica(cluster, number, cause, ended_by):
     assert "Ready: " in ending["log"]
     assert ("native/backend.py" in ending["stacks"]) == (number != signal.SIGKILL)
     assert number != signal.SIGSTOP or all(stream.keep_alives for stream in streams)
+
+
+@pytest.mark.slow
+def test_sampled_streams_of_every_api_survive_their_replica(cluster):
+    cluster.ready(2, seconds=120)
+    turns, fields = [{"role": "user", "content": CONTENT}], {"model": "m", "ignore_eos": True, **WAYS[1]}
+    streams = [OpenStream(cluster.site, api, body_for(api, turns, 2400, **fields)) for api in PATHS]
+    for pid in cluster.ready(2):
+        send(pid)
+    expected = cluster.undisturbed[1]
+    for stream in streams:
+        answer = stream.finish()
+        assert (answer.text, answer.tokens) == (expected.text, 2400)
+        assert answer.prompt_tokens == expected.usage["prompt_tokens"]
+        log = (cluster.site.home / "process.log").read_text()
+        assert f"{stream.response.headers['x-request-id']} lost its replica" in log
 
 
 def test_stream_survives_its_whole_worker_and_the_replica_moves(cluster):

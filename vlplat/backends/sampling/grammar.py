@@ -77,14 +77,22 @@ class Grammars:
             message = f"The regular expression cannot be enforced: {cause}. Write it in another way."
             raise VlplatError(message, 400, "invalid_schema", param)
         if matcher.is_error():
-            raise unenforceable(param, cause_of(matcher.get_error()))
+            faulty = (
+                tool.param
+                for tool in form.tools.allowed
+                if self._alone(form, _loose_call(form, tool)).is_error()
+            )
+            raise unenforceable(next(faulty, param), cause_of(matcher.get_error()))
         return Constraint(matcher)
 
     def _call_that_compiles(self, form: OutputFormat, tool: Tool) -> str:
-        matcher = self._compile(f"start: {(call := _call(form, tool))}{_common_rules(form)}")
+        matcher = self._alone(form, call := _call(form, tool))
         if matcher.is_error() and tool.strict:
             raise unenforceable(tool.param, cause_of(matcher.get_error()))
         return _loose_call(form, tool) if matcher.is_error() else call
+
+    def _alone(self, form: OutputFormat, call: str) -> LLMatcher:
+        return self._compile(f"start: {call}{_common_rules(form)}")
 
     def _compile(self, rules: str) -> LLMatcher:
         assert self._tokenizer
