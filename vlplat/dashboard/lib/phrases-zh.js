@@ -159,7 +159,6 @@ export default {
   rows_not_readable: "无法从 {format} 格式或乱序的矩阵中读回各行",
   kernel_needs_contiguous: "CPU 内核需要连续的 {wanted}，而不是 {device} 上的 {given}",
   wrong_input_width: "输入宽度为 {inputs} 的层收到了 {given}",
-  compiled_cpu: "CPU 编译",
   triton_attention: "Triton 注意力",
   triton_delta_net: "Triton 增量网络",
   cuda_sampling: "CUDA 采样",

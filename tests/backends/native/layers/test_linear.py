@@ -1,12 +1,15 @@
 import pytest
+import torch
 
 from tests.support.local import LocalModel, Oracle, assert_same, says
 from tests.support.photos import photo
 from vlplat.backends.native.cpu import check, library
 from vlplat.backends.native.cpu.layer import CompiledLayer
 from vlplat.backends.native.layers import linear
+from vlplat.backends.native.selection import choose_kernels
 from vlplat.backends.probe import probe_devices
 from vlplat.cluster.worker.devices import host_device
+from vlplat.models.loader.device_spec import DeviceSpec
 
 CHAT = [says(photo("chelsea", (200, 120)), "Describe.")]
 
@@ -23,8 +26,21 @@ def test_kernel_that_fails_its_check_is_replaced_with_a_notice(tiny, monkeypatch
     with LocalModel(tiny("idefics3")) as model:
         assert model.loaded.kernels == left
         notices = model.loaded.notices
-        assert sum("failed its check" in notice for notice in notices) == 1 + (onednn is wrong)
+        failed = len(library.usable_libraries()) + (onednn is wrong)
+        assert sum("failed its check" in notice for notice in notices) == failed
         assert_same(model.ask(*CHAT), Oracle(tiny("idefics3")).generate(CHAT))
+
+
+def test_build_that_fails_its_check_gives_way_to_the_next(monkeypatch):
+    best, *others = library.usable_libraries()
+
+    def check_library(code):
+        assert code is not best, "wrong"
+
+    monkeypatch.setattr(check, "check_library", check_library)
+    kernels = choose_kernels(DeviceSpec(torch.device("cpu"), torch.float32))
+    assert kernels.used == {f"compiled {own.name}" for own in others[:1]}
+    assert [f"compiled {best.name} kernel failed" in notice for notice in kernels.notices] == [True]
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "qwen"])
