@@ -9,6 +9,7 @@ from tests.support.local import LocalModel, bytes_held
 from tests.support.vision import HOST
 from vlplat.backends import ModelConfig
 from vlplat.backends.native.layers.kernels import Kernels
+from vlplat.backends.native.selection import choose_kernels
 from vlplat.models.loader.device_spec import DeviceSpecs
 from vlplat.models.weights import stored_matrix
 from vlplat.models.weights.rounding import round_to_int8
@@ -51,7 +52,9 @@ def test_table_is_read_in_slices_and_rounded_as_the_whole_would_be(monkeypatch, 
     assert max(sizes) == 7
 
 
-@pytest.mark.parametrize(("kind", "quantize"), [(Kernels, "int8")])
+@pytest.mark.parametrize(
+    ("kind", "quantize"), [(choose_kernels, None), (choose_kernels, "int4"), (Kernels, "int8")]
+)
 def test_tied_table_is_held_once(kind, quantize):
     table = torch.randn(512, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
     stored = StoredMatrix(lambda rows: table[rows.start : rows.stop].clone(), range(512), 256)

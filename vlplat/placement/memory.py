@@ -95,7 +95,7 @@ class Costs:
 
     @property
     def kv_dtype(self) -> Dtype:
-        return self.dtype
+        return self.dtype if self.exact else "float16"
 
     @property
     def kv_itemsize(self) -> int:

@@ -17,7 +17,7 @@ class DeviceSpec:
 
     @property
     def kv_dtype(self) -> torch.dtype:
-        return self.dtype
+        return self.dtype if self.exact else torch.float16
 
     def take(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
