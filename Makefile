@@ -5,11 +5,12 @@ BIN := .venv/bin
 RUNNABLE := .venv/.runnable
 READY := .venv/.installed
 UV := .venv/bin/uv
+FRAMEWORKS := .frameworks/.installed
 SOURCES := pyproject.toml $(wildcard vlplat/backends/native/cpu/csrc/*)
 # As pip does. uv's own certificates fail behind a company's proxy.
 export UV_SYSTEM_CERTS ?= 1
 
-.PHONY: run test test-slow test-slow-part test-matrix test-matrix-quick lint gpu gpu-bundle docs surface
+.PHONY: run test test-slow test-slow-part test-frameworks test-matrix test-matrix-quick lint gpu gpu-bundle docs surface
 
 run: $(RUNNABLE)
 	$(BIN)/vlplat launch --model smolvlm
@@ -22,11 +23,15 @@ test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "$(WHICH)" $(ONLY)
 
 test-slow: WHICH := slow
-test-slow: test
+test-slow: $(FRAMEWORKS) test
+
+test-frameworks: WHICH := frameworks
+test-frameworks: $(FRAMEWORKS) test
 
 # Another part with each commit.
 test-slow-part: ONLY = --part $(shell git rev-list --count HEAD 2>/dev/null || date +%-j)/8
-test-slow-part: test-slow
+test-slow-part: WHICH := slow and not frameworks
+test-slow-part: test
 
 test-matrix-quick: PART := quick
 test-matrix test-matrix-quick: | $(UV)
@@ -68,3 +73,10 @@ $(RUNNABLE): $(SOURCES) | $(UV)
 $(READY): $(SOURCES) | $(UV)
 	$(BIN)/pip install --editable '.[dev]' $(PINS)
 	touch $(RUNNABLE) $@
+
+$(FRAMEWORKS): tests/frameworks/requirements.txt tests/frameworks/package.json | $(UV)
+	$(UV) venv --clear --python $(BIN)/python .frameworks
+	$(UV) pip install --python .frameworks --requirement tests/frameworks/requirements.txt
+	cp tests/frameworks/package.json .frameworks
+	npm install --prefix .frameworks --ignore-scripts --no-audit --no-fund
+	touch $@
