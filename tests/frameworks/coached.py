@@ -1,6 +1,6 @@
 """The native backend, held by its own grammars to the decisions that a trained model would make.
 
-A tiny model never chooses to call a tool or to stop. Here it calls each tool once, and then says what it was sent.
+A tiny model never chooses to call a tool or to stop. Here it calls each tool once, then says what it got.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The examples of docs/clients.md, as written, run by the real frameworks. `make test-frameworks` installs those."""
+"""The examples of docs/clients.md, as written, run by the real frameworks."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import thinking
+from tests.support import pooling, thinking
 from tests.support.server import Site
 
 ROOT = Path(__file__).parents[2]
@@ -68,7 +68,7 @@ def folder():
 
 @pytest.fixture
 def run(server, folder):
-    """`run(command, code)` gives the output. A request to anywhere else goes to a proxy that fails the test."""
+    """`run(command, code)` gives the output. Python's requests to any other host fail the test."""
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
         environment = QUIET | {
@@ -97,6 +97,32 @@ def run(server, folder):
 PYTHON, NODE = ("python", "-c"), ("node", "--input-type=module", "--eval")
 
 
+TYPE = """
+from pydantic import BaseModel
+class Animal(BaseModel):
+    kind: Literal["cat", "dog"]
+    asleep: bool
+"""
+FOLLOW_UPS = {
+    "openai-agents": """
+from agents import Agent, Runner
+history = Runner.run_sync(Agent(name="Vet", model=model), QUESTION).to_input_list()
+history.append({"role": "user", "content": "Which?"})
+result = Runner.run_sync(Agent(name="Vet", model=model, output_type=Animal), history)
+print(type(result.final_output).__name__)
+""",
+    "pydantic-ai": """
+from pydantic_ai import Agent
+history = Agent(model).run_sync(QUESTION).all_messages()
+print(type(Agent(model, output_type=Animal).run_sync("Which?", message_history=history).output).__name__)
+""",
+    "LangChain": """
+history = [QUESTION, model.invoke(QUESTION), "Which?"]
+print(type(model.with_structured_output(Animal).invoke(history)).__name__)
+""",
+}
+
+
 def expected(apis):
     return "".join(f"api={api} images=1 result=4 kg;" for _ in MODELS for api in apis.split())
 
@@ -122,6 +148,30 @@ def test_ai_sdk_sends_an_image_calls_a_tool_and_streams(run):
     *choices, use = blocks("Vercel's AI SDK")
     programs = [choice.replace("qwen-vl", model) + use for model in MODELS for choice in choices]
     assert "".join(run(NODE, program) for program in programs) == expected("resp chatcmpl msg")
+
+
+@pytest.mark.parametrize("heading", FOLLOW_UPS)
+def test_framework_sends_its_history_back_and_parses_a_typed_answer(run, heading):
+    *choices, _ = blocks(heading)
+    opening = OPENING.replace("qwen-vl", "thinker") + TYPE
+    output = run(PYTHON, "".join(opening + choice + FOLLOW_UPS[heading] for choice in choices))
+    assert output.split() == ["Animal"] * len(choices)
+
+
+def test_frameworks_get_the_servers_embeddings_and_scores(run, server, tiny, tmp_path):
+    for name, write in (("embedder", pooling.embedder), ("reranker", pooling.reranker)):
+        server.launch(write(tiny("qwen3_vl"), tmp_path / name), name, devices="cpu", dtype="float32")
+    *programs, script = blocks("Embeddings and reranking")
+    output = run(PYTHON, OPENING + "".join(programs)) + run(NODE, script)
+    [embedded] = server.http.post("/v1/embeddings", json={"model": "embedder", "input": "A cat."}).json()[
+        "data"
+    ]
+    question = {"model": "reranker", "query": "A pet", "documents": ["A rocket.", "A cat."]}
+    scores = [
+        own["relevance_score"] for own in server.http.post("/v1/rerank", json=question).json()["results"]
+    ]
+    wanted = [embedded["embedding"]] * 3 + [scores, embedded["embedding"]]
+    assert list(map(json.loads, output.splitlines())) == [pytest.approx(own, abs=1e-4) for own in wanted]
 
 
 def test_llama_index_completes_text_by_default(run, server):

@@ -161,6 +161,17 @@ def test_round_of_tool_use_reads_its_beginning_from_the_cache(client):
     assert prompt_tokens(first.usage) / 2 < second.usage.cache_read_input_tokens < prompt_tokens(second.usage)
 
 
+def test_tool_runner_goes_on_without_a_thread(client):
+    @anthropic.beta_tool
+    def record(asleep: bool) -> str:
+        """Record an animal."""
+        return f"Asleep: {asleep}"
+
+    runner = client.beta.messages.tool_runner(**body_of(**CALLING | {"tools": [record]}), max_iterations=2)
+    first, second = runner
+    assert prompt_tokens(second.usage) > prompt_tokens(first.usage) + first.usage.output_tokens
+
+
 def test_call_that_is_cut_short_says_so_and_can_be_sent_back(client):
     body = body_of(**CALLING)
     body["max_tokens"] = client.messages.create(**body).usage.output_tokens - 20
@@ -239,7 +250,7 @@ BLOCK = "messages[0].content[0]"
     [
         (body_of(max_tokens=None), "max_tokens", "required"),
         (body_of(temperature=3), "temperature", "less than"),
-        (body_of([{"type": "audio"}]), f"{BLOCK}.type", "'document'"),
+        (body_of([{"type": "audio"}]), BLOCK, "document"),
         (
             body_of([{"type": "image", "source": {"type": "file", "file_id": "f"}}]),
             f"{BLOCK}.source",

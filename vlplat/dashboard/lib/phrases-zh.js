@@ -414,6 +414,8 @@ export default {
   block_in_wrong_role: "{type} 块应放在角色为 \"{role}\" 的消息中",
   no_builtin_tool_types: "本服务器没有内置工具，请用 input_schema 代替 type",
   tool_choice_name: "类型 \"tool\" 须与字段 \"name\" 一起使用",
+  no_threads: "本服务器不保存 thread",
+  send_whole_conversation_in_messages: "请在 messages 中发送完整的对话",
   signature_changed: "{param} 已被改动",
   send_block_as_it_came: "请将该块原样发回",
   no_file_ids: "此服务器不存储文件，请用 file_data 代替 file_id",

@@ -1,27 +1,19 @@
 """The content blocks of a request in Anthropic's API."""
 
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, create_model
+from pydantic import BeforeValidator, Field
 
 from vlplat.gateway.openai.parts import FrameOptions, PageOptions
 from vlplat.gateway.openai.tools import Name
-from vlplat.gateway.validation import Body
+from vlplat.gateway.validation import Body, by_type
 from vlplat.protocol.chat import Json
 
 
-def by_type(union: Any) -> BeforeValidator:
-    """Reads an object as the class that its `type` names. pydantic's way puts that name in errors' paths."""
-    classes = {get_args(own.model_fields["type"].annotation)[0]: own for own in get_args(union)}
-    names: Any = Literal[tuple(classes)]
-    tagged = create_model("Tagged", type=(names, ...))
-
-    def read(value: object) -> object:
-        if isinstance(value, dict) and value.get("type") == "file" and "file_id" in value:
-            raise ValueError("this server stores no files, so send a source of the type base64 or url")
-        return classes[tagged.model_validate(value).model_dump()["type"]].model_validate(value)
-
-    return BeforeValidator(read)
+def _not_stored(source: object) -> object:
+    if isinstance(source, dict) and "file_id" in source:
+        raise ValueError("this server stores no files, so send a source of the type base64 or url")
+    return source
 
 
 def _as_blocks(value: object) -> object:
@@ -52,7 +44,7 @@ class UrlSource(Body):
 
 
 _FileSource = Base64Source | UrlSource
-FileSource = Annotated[_FileSource, by_type(_FileSource)]
+FileSource = Annotated[_FileSource, by_type(_FileSource, "base64"), BeforeValidator(_not_stored)]
 
 
 class ImageBlock(PageOptions):
@@ -82,7 +74,7 @@ _Plain = TextBlock | ImageBlock
 
 class ContentSource(Body):
     type: Literal["content"]
-    content: Annotated[list[Annotated[_Plain, by_type(_Plain)]], or_text(_Plain)]
+    content: Annotated[list[Annotated[_Plain, by_type(_Plain, "text")]], or_text(_Plain)]
 
 
 _DocumentSource = _FileSource | TextSource | ContentSource
@@ -93,7 +85,7 @@ class DocumentBlock(PageOptions, FrameOptions):
     neutral: ClassVar = {"citations": ({}, {"enabled": False})}
 
     type: Literal["document"]
-    source: Annotated[_DocumentSource, by_type(_DocumentSource)]
+    source: Annotated[_DocumentSource, by_type(_DocumentSource, "base64"), BeforeValidator(_not_stored)]
     title: str = ""
     context: str = ""
 
@@ -116,7 +108,7 @@ class ToolResultBlock(Body):
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[ShownBlock, by_type(ShownBlock)]], or_text(ShownBlock)] = Field(
+    content: Annotated[list[Annotated[ShownBlock, by_type(ShownBlock, "text")]], or_text(ShownBlock)] = Field(
         default_factory=list
     )
     is_error: bool = False

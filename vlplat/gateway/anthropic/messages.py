@@ -86,6 +86,8 @@ class MessagesDialect(Dialect):
             code=error.code,
             param=error.param,
         )
+        if error.param == "thread":  # at this, Anthropic's tool runner goes on without one
+            problem["details"] = {"error_code": "thread_unsupported_request"}
         return {"type": "error", "error": problem}
 
     def reply(self, outputs: Sequence[ChoiceOutput]) -> shapes.AssistantMessage:

@@ -9,20 +9,20 @@ from vlplat.gateway.anthropic.blocks import (
     AssistantBlock,
     TextBlock,
     ToolResultBlock,
-    by_type,
     or_text,
 )
 from vlplat.gateway.openai.decoding import StopString
 from vlplat.gateway.openai.request import check_part_count
 from vlplat.gateway.openai.tools import Name, Schema
-from vlplat.gateway.validation import Body
+from vlplat.gateway.validation import Body, by_type
 from vlplat.protocol import limits
 from vlplat.protocol.chat import Json, ReasoningEffort
+from vlplat.protocol.errors import VlplatError
 
 
 class InputMessage(Body):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Annotated[AnyBlock, by_type(AnyBlock)]], or_text(AnyBlock)]
+    content: Annotated[list[Annotated[AnyBlock, by_type(AnyBlock, "text")]], or_text(AnyBlock)]
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Self:
@@ -132,6 +132,9 @@ class CountTokensBody(ChatFields):
 
     @classmethod
     def normalize(cls, data: Json) -> Json:
+        if "thread" in data:
+            message = "This server keeps no threads. Send the whole conversation in messages."
+            raise VlplatError(message, 400, "unsupported_parameter", "thread")
         check_part_count(_count_blocks(data.get("messages")) + _count_blocks(data.get("system")))
         return data
 

@@ -21,6 +21,7 @@ class MessageProblem(TypedDict):
     message: str
     code: str
     param: str | None
+    details: NotRequired[dict[Literal["error_code"], str]]
 
 
 class MessageError(TypedDict):
