@@ -74,9 +74,9 @@ $(READY): $(SOURCES) | $(UV)
 	$(BIN)/pip install --editable '.[dev]' $(PINS)
 	touch $(RUNNABLE) $@
 
-$(FRAMEWORKS): tests/frameworks/requirements.txt tests/frameworks/package.json | $(UV)
+$(FRAMEWORKS): tests/support/frameworks/requirements.txt tests/support/frameworks/package.json | $(UV)
 	$(UV) venv --clear --python $(BIN)/python .frameworks
-	$(UV) pip install --python .frameworks --requirement tests/frameworks/requirements.txt
-	cp tests/frameworks/package.json .frameworks
+	$(UV) pip install --python .frameworks --requirement tests/support/frameworks/requirements.txt
+	cp tests/support/frameworks/package.json .frameworks
 	npm install --prefix .frameworks --ignore-scripts --no-audit --no-fund
 	touch $@

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
-from vlplat.gateway.openai.request import ChatBody, ChatMessage
+from vlplat.gateway.openai.request import ChatBody, ChatMessage, check_part_count
 from vlplat.gateway.openai.responses.items import Item
 from vlplat.gateway.openai.responses.tools import ChosenTool, ChosenTools, ListedTool
 from vlplat.gateway.openai.tools import NamedSchema, ResponseFormat, ToolSpec
@@ -90,10 +90,7 @@ class ResponsesBody(Body):
         _refuse_what_needs_another_form(data)
         if isinstance(items := data.get("input"), list):
             lists = (own for item in items if isinstance(item, dict) for own in item.values())
-            if len(items) + sum(len(own) for own in lists if isinstance(own, list)) > limits.PARTS:
-                raise limits.over_limit(
-                    f"The request has more than {limits.PARTS:,} messages and parts. Send fewer."
-                )
+            check_part_count(len(items) + sum(len(own) for own in lists if isinstance(own, list)))
         return data
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[Item])

@@ -49,7 +49,7 @@ def server(tmp_path_factory, tiny):
     (info := plugin / "coached-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: coached\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[vlplat.backends]\ncoached = coached:Coached\n")
-    shutil.copy(Path(__file__).with_name("coached.py"), plugin)
+    shutil.copy(ROOT / "tests/support/frameworks/coached.py", plugin)
     paths = os.pathsep.join(filter(None, [str(plugin), os.environ.get("PYTHONPATH")]))
     with Site(tmp_path_factory.mktemp("home"), PYTHONPATH=paths, VLPLAT_API_KEY=KEY) as site, site.serving():
         options = {"devices": "cpu", "dtype": "float32", "backend": "coached"}
