@@ -61,6 +61,15 @@ def few_image_workers(request):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def rounded_weights(tmp_path_factory):
+    """Models that run in the tests' own process leave none in the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("int4")
+        patch.setattr("vlplat.protocol.settings.rounded_weights", lambda: folder)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(kind)` is the folder of a tiny checkpoint of that architecture. Copy it before changing it."""

@@ -42,7 +42,7 @@ def gloo_groups(count):
 
 
 def load_decoder(backend, device_specs, group):
-    model = backend._loader.load(backend._files, device_specs, group.shard)
+    model = backend.read_model(device_specs, group.shard)
     quantize = backend.config.options.quantize
     kernels = {own: choose_kernels(own, quantize, group) for own in device_specs.distinct}
     return Decoder(model, device_specs, kernels)

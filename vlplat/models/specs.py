@@ -266,6 +266,13 @@ class LayerSpec:
     def experts(self) -> ExpertsSpec | None:
         return self.feed_forward if isinstance(self.feed_forward, ExpertsSpec) else None
 
+    @property
+    def sensitive(self) -> tuple[str, ...]:
+        """Small matrices that 4 bits harm most: the values', and the keys' where heads share them."""
+        if not isinstance(mixer := self.mixer, AttentionSpec):
+            return ()
+        return mixer.qkv[1 if mixer.kv_heads < mixer.heads else 2 :]
+
     def norm_weight(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.float() + 1 if self.zero_centred_norms else stored
 

@@ -21,6 +21,7 @@ class LayerSize(BaseModel):
     packed_bytes: int = 0
     float32_matrices: int = 0  # those of the matrices that an adapter takes out of 16 bits
     spared_matrices: int = 0  # those that --quantize int4 leaves alone
+    sensitive_matrices: int = 0  # those that it leaves 8 bits
     float8: bool = False  # its matrices take a byte each, on a GPU that computes in that
     cache: CacheSpec
     kind: int = 0  # its place in a `RankSize`'s layers

@@ -166,6 +166,7 @@ class Costs:
         matrices = int(size.matrices * itemsize) + self._widening(size.float32_matrices)
         if self.quantize == "int4":
             matrices += int(size.spared_matrices * (self._matrix_itemsize(None) - itemsize))
+            matrices += int(size.sensitive_matrices * (self._matrix_itemsize("int8") - itemsize))
         vectors = size.vectors * self.itemsize
         if not isinstance(self.own, RankSize):
             return matrices + vectors + size.packed_bytes

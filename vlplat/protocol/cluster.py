@@ -9,6 +9,7 @@ from vlplat.protocol.keys import KeyRole
 from vlplat.protocol.models import ModelInfo, ReplicaInfo
 
 ReplicaStats = dict[str, int]  # a replica's counters and sizes, which change all the time
+LOADED_PERCENT = "loaded_percent"  # among them, until the replica is ready
 # Among them, under tensor parallelism:
 RANK_ROUNDS = "rank_rounds"  # it rises whenever all the ranks but 0 have worked, or been ready to
 LAGGING_RANK, LAGGING_PID = "lagging_rank", "lagging_pid"  # if the others wait for one of those

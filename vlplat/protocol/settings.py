@@ -76,6 +76,10 @@ def environments() -> Path:
     return home() / "environments"
 
 
+def rounded_weights() -> Path:
+    return home() / "int4"
+
+
 def server_log() -> Path:
     return home() / "logs" / "server.log"
 

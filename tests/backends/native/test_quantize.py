@@ -55,9 +55,10 @@ def test_int4_answers_alike_on_compiled_kernels_and_on_torch(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
-def test_int4_spares_the_delta_nets_gates(tiny, tmp_path, dtype):
-    def rounded(_, weight):
-        return round_to_int4(weight).dense(), {}
+def test_int4_spares_the_delta_nets_gates_and_leaves_keys_and_values_8_bits(tiny, tmp_path, dtype):
+    def rounded(name, weight):
+        is_sensitive = name.endswith(("k_proj.weight", "v_proj.weight"))
+        return (round_to_int8 if is_sensitive else round_to_int4)(weight).dense(), {}
 
     wide = rewrite(tiny("qwen3_5"), tmp_path, rounded)[1]  # all but those gates
     ids, hidden = torch.arange(5), []

@@ -15,6 +15,7 @@ from vlplat.backends.devices.audit import audit, module_tensors
 from vlplat.backends.devices.collectives import ALONE, RankGroup
 from vlplat.backends.inputs.processor import Job
 from vlplat.backends.native.cache_manager import CacheManager
+from vlplat.backends.native.calibration.rounded_layers import RoundedLayers
 from vlplat.backends.native.cpu.library import is_built
 from vlplat.backends.native.encoder.batches import Encoder
 from vlplat.backends.native.encoder.runner import VisionRunner
@@ -31,7 +32,7 @@ from vlplat.backends.native.selection import choose_kernels
 from vlplat.backends.torch_backend import TorchBackend
 from vlplat.models.adapters.files import AdaptedFiles
 from vlplat.models.catalogue import Quantised
-from vlplat.models.loader.base import ModelLoader
+from vlplat.models.loader.base import ModelLoader, NativeModel
 from vlplat.models.loader.device_spec import DeviceSpecs
 from vlplat.models.loader.pretrained import hollow_model, load_config, tensor_renamer
 from vlplat.models.loader.sizes import Sizes, loader_sizes, twin_sizes
@@ -39,10 +40,16 @@ from vlplat.models.registry import load_registry
 from vlplat.models.weights.files import WeightFiles
 from vlplat.placement.limits import BLOCK_SIZE
 from vlplat.placement.memory import PoolSizes
+from vlplat.placement.sharding import Shard
 from vlplat.protocol import features
 from vlplat.protocol.chat import ChatRequest, Pooling
 from vlplat.protocol.errors import VlplatError, launch_error
 from vlplat.protocol.placement import Plan
+
+_UNCALIBRATED = (
+    "This checkpoint is quantised already, so --quantize int4 rounds only its other layers, and without "
+    "calibration."
+)
 
 
 class NativeBackend(TorchBackend):
@@ -170,9 +177,20 @@ class NativeBackend(TorchBackend):
         yes, no = self._loader.head_rows(self._files, tokens)
         return yes - no
 
+    def read_model(self, device_specs: DeviceSpecs, shard: Shard) -> NativeModel:
+        load = partial(self._loader.load, self._files, defers=self._is_built_in)
+        if self.config.options.quantize != "int4":
+            return load(device_specs, shard)
+        if self.config.scheme:
+            model = load(device_specs, shard)
+            return replace(model, notices=[*model.notices, _UNCALIBRATED])
+        rounded = RoundedLayers(self.config, load, lambda: self.prompt_builder, device_specs)
+        rounded.prepare()
+        return rounded.attached_to(load(device_specs, shard))
+
     def load_rank(self, plan: Plan, device_specs: DeviceSpecs, group: RankGroup) -> RankModel:
         config = self.config
-        model = self._loader.load(self._files, device_specs, group.shard, defers=self._is_built_in)
+        model = self.read_model(device_specs, group.shard)
         ends = model.ends
         kernels = {
             device_spec: choose_kernels(device_spec, config.options.quantize)

@@ -22,7 +22,7 @@ from vlplat.cluster.rpc.actors import actor_pool
 from vlplat.models.parts import Parts
 from vlplat.placement.footprint import Footprint
 from vlplat.protocol.chat import ChatRequest, ChoiceState, Delta, Events, Finished, TokenCount
-from vlplat.protocol.cluster import ReplicaStats
+from vlplat.protocol.cluster import LOADED_PERCENT, ReplicaStats
 from vlplat.protocol.errors import VlplatError, as_error, overloaded, remote_code_forbidden
 from vlplat.protocol.models import Launch, Loaded
 from vlplat.protocol.placement import Plan
@@ -90,7 +90,9 @@ class Replica:
         """The worker's call brings this replica's share of the machine's cores."""
         if self._is_ready and cores:
             self._backend.share_cores(cores)
-        stats = self._backend.stats() if self._is_ready else {}
+        stats = (
+            self._backend.stats() if self._is_ready else {LOADED_PERCENT: int(100 * heartbeat.loaded_share())}
+        )
         idle = 0 if self._event_queue.open_count else time.monotonic() - self._used_at
         overdue = any(time.monotonic() - since > _PREPARING_SECONDS for since in self._preparing.values())
         busy = bool(self._generating or stats.get("requests") or overdue)

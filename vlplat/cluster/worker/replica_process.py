@@ -24,7 +24,7 @@ from vlplat.models.hub.obtain import find_local, obtain_parts, obtain_preview
 from vlplat.models.hub.repository import HubRef, Snapshot
 from vlplat.models.parts import Parts
 from vlplat.protocol import settings
-from vlplat.protocol.cluster import LAGGING_PID, LAGGING_RANK, ReplicaStats
+from vlplat.protocol.cluster import LAGGING_PID, LAGGING_RANK, LOADED_PERCENT, ReplicaStats
 from vlplat.protocol.errors import VlplatError, as_error, launch_error
 from vlplat.protocol.models import Exit, ExitCause, Launch, Progress, ReplicaInfo, Stage, Status
 from vlplat.protocol.placement import HOST
@@ -38,10 +38,10 @@ _ENVIRONMENT = LIBRARY_VARIABLES | {
     "TOKENIZERS_PARALLELISM": "false",
 }
 _POLL_SECONDS = 1.0
-_DOWNLOAD_SHARE = 0.8
+_DOWNLOAD_SHARE, _LOADED_SHARE = 0.8, 0.95
 _STAGES: dict[Stage, tuple[Status, float]] = {
     "loading": ("LOADING", _DOWNLOAD_SHARE),
-    "warming up": ("LOADING", 0.95),
+    "warming up": ("LOADING", _LOADED_SHARE),
     "ready": ("READY", 1.0),
 }
 
@@ -184,7 +184,7 @@ class ReplicaProcess:
     async def _watch(self, process: WatchedProcess) -> ExitReason:
         stall_seconds = self._context.stall_seconds
         watchdog = Watchdog(stall_seconds, AwakeClock())
-        unanswered = 0
+        unanswered = beats = 0
         async for stats in self._poll(process):
             unanswered = 0 if stats else unanswered + 1
             if self.info.loaded and (plan := self.info.plan):
@@ -201,7 +201,10 @@ class ReplicaProcess:
                     self._update(idle=not self.info.idle)
             else:
                 work = await asyncio.to_thread(system.work_done, process.pid)
-                stuck = watchdog.is_stuck_loading(stats is not None, work, self._awaits_memory)
+                before, beats = beats, stats["progress"] if stats else beats
+                is_waiting = self._awaits_memory or beats != before
+                stuck = watchdog.is_stuck_loading(stats is not None, work, is_waiting)
+                self._on_loading((stats or {}).get(LOADED_PERCENT, 0) / 100)
             if stuck:
                 break
         lagging = self.stats if unanswered < 2 else {}  # or it is rank 0 itself, which reports on the others
@@ -260,6 +263,11 @@ class ReplicaProcess:
         share = _DOWNLOAD_SHARE * done / max(total, 1)
         progress = Progress(stage="downloading", progress=share, downloaded_bytes=done, total_bytes=total)
         self._update(progress=progress)
+
+    def _on_loading(self, done: float) -> None:
+        share = _DOWNLOAD_SHARE + done * (_LOADED_SHARE - _DOWNLOAD_SHARE)
+        if self.info.progress.stage == "loading" and share > self.info.progress.progress:
+            self._update(progress=self.info.progress.model_copy(update={"progress": share}))
 
     def _enter(self, stage: Stage) -> None:
         status, share = _STAGES[stage]

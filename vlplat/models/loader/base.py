@@ -136,7 +136,13 @@ class ModelLoader(ABC):
         scheme, prefix = detect_scheme(self.checkpoint, files.shapes), self.layer_prefix(files.shapes)
         rest = self._beside_layers(files)
         layers = [
-            LayerWeights(files, f"{prefix}{index}.", scheme, {} if shard == WHOLE else layer.cuts(shard))
+            LayerWeights(
+                files,
+                f"{prefix}{index}.",
+                scheme,
+                {} if shard == WHOLE else layer.cuts(shard),
+                sensitive=layer.sensitive,
+            )
             for index, layer in enumerate(self.spec.layers)
         ]
         own = copy.copy(self)  # so that `load_ends` is called in one way, whatever these are

@@ -75,8 +75,11 @@ def _decoder_sizes(
     for index, layer in enumerate(spec.layers):
         parts = list(stored_parts(layer, own := f"{prefix}{index}.", scheme, stored))
         size = _layer_size(parts, layer.cache)
-        gates = [f"{own}{name}.weight" for name in DeltaNetSpec.gates]
-        size.spared_matrices = sum(math.prod(p[1]) for p in parts if isinstance(p, tuple) and p[0] in gates)
+        floats = dict(part for part in parts if isinstance(part, tuple))
+        size.spared_matrices, size.sensitive_matrices = (
+            sum(math.prod(floats.get(f"{own}{name}.weight", (0,))) for name in names)
+            for names in (DeltaNetSpec.gates, layer.sensitive)
+        )
         if (key := (layer.mixer, layer.feed_forward, repr(size))) not in kinds:
             kinds[key] = len(kinds), _LayerKind(layer, own, parts)
         sizes.append(size.model_copy(update={"kind": kinds[key][0]}))

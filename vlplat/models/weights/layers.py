@@ -1,6 +1,6 @@
 """A decoder's layer as a checkpoint stores it: which tensors there must be, and reading them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -8,9 +8,17 @@ import torch
 
 from vlplat.models.specs import Cuts, DeltaNetSpec, LayerSpec, LinearSpec
 from vlplat.models.weights.files import Shape, WeightFiles
-from vlplat.models.weights.projection import CPU, Projection, Weight, fuse, is_in_order, read_float
+from vlplat.models.weights.projection import (
+    CPU,
+    Int4Matrix,
+    Projection,
+    Weight,
+    fuse,
+    is_in_order,
+    read_float,
+)
 from vlplat.models.weights.quantization import QuantisedLinear, Scheme
-from vlplat.models.weights.rounding import GROUPS, round_to
+from vlplat.models.weights.rounding import GROUPS, round_to, unpack_int4
 from vlplat.placement.sharding import UNCUT, Cut, covering
 from vlplat.protocol.models import Quantize
 
@@ -47,16 +55,18 @@ def read_projection(
     cut: Cut = UNCUT,
     quantize: Quantize | None = None,
     device: torch.device = CPU,
+    rounded: Int4Matrix | None = None,
 ) -> Projection:
     """Only a matrix with cut inputs is rounded here, since its groups can reach past the cut.
 
-    Quantised weights come on the device, and others on the host.
+    Quantised weights come on the device, and others on the host. `rounded` replaces the whole stored matrix.
     """
     linear = scheme.find(files, name) if scheme else None
     bias = files.read(f"{name}.bias") if f"{name}.bias" in files.shapes else None
     if cut != UNCUT:
-        return _read_cut(files, name, linear, bias, cut, _channel_order(files, scheme, cut), quantize, device)
-    weight = (
+        order = _channel_order(files, scheme, cut)
+        return _read_cut(files, name, rounded or linear, bias, cut, order, quantize, device)
+    weight = rounded or (
         linear.read(files, range(linear.shape[0]), range(linear.shape[1]), device)[0]
         if linear
         else read_float(files, f"{name}.weight")
@@ -74,7 +84,7 @@ def _channel_order(files: WeightFiles, scheme: Scheme | None, cut: Cut) -> torch
 def _read_cut(
     files: WeightFiles,
     name: str,
-    linear: QuantisedLinear | None,
+    linear: QuantisedLinear | Int4Matrix | None,
     bias: torch.Tensor | None,
     cut: Cut,
     order: torch.Tensor | None,
@@ -88,7 +98,8 @@ def _read_cut(
         [joined] = fuse([_read_weights(files, name, linear, run, inputs, quantize, device) for run in runs])
         return joined
 
-    every_output, every_input = map(torch.arange, linear.shape if linear else files.shapes[f"{name}.weight"])
+    shape = linear.shape if isinstance(linear, QuantisedLinear) else files.shapes[f"{name}.weight"]
+    every_output, every_input = map(torch.arange, shape)
     runs = [every_output] if cut.outputs is None else list(map(numbers, cut.outputs))
     outputs, inputs = torch.cat(runs), every_input if cut.inputs is None else numbers(cut.inputs)
     own, low_rank = read(inputs, None if cut.inputs is None else quantize), None
@@ -103,7 +114,7 @@ def _read_cut(
 def _read_weights(
     files: WeightFiles,
     name: str,
-    linear: QuantisedLinear | None,
+    linear: QuantisedLinear | Int4Matrix | None,
     outputs: torch.Tensor,
     inputs: torch.Tensor,
     quantize: Quantize | None,
@@ -112,7 +123,9 @@ def _read_weights(
     """It reads the blocks that hold them, and drops the rest of those."""
     rows, columns = (range(int(own.min()), int(own.max()) + 1) for own in (outputs, inputs))
     weight: Weight
-    if linear:
+    if isinstance(linear, Int4Matrix):
+        weight, rows, columns = linear, range(linear.outputs), range(linear.width)
+    elif linear:
         weight, rows, columns = linear.read(files, rows, columns, device)
     elif quantize:
         columns = covering(columns, GROUPS[quantize], files.shapes[f"{name}.weight"][1])
@@ -135,6 +148,9 @@ class LayerWeights:
     cuts: Cuts = field(default_factory=dict)  # a rank's
     quantize: Quantize | None = None
     device: torch.device = CPU  # that unpacks and rounds
+    sensitive: Collection[str] = ()  # matrices that int4 leaves 8 bits
+    read_rounded: Callable[[], Mapping[str, torch.Tensor]] = dict  # those that are in 4 bits already, packed
+    rounded: Mapping[str, torch.Tensor] = field(default_factory=dict)  # what it gave, while the layer loads
 
     def tensors(self, *names: str) -> list[torch.Tensor]:
         return list(map(self._tensor, names))
@@ -145,10 +161,20 @@ class LayerWeights:
     def has_low_rank(self, within: str = "") -> bool:
         return any(name.startswith(self.prefix + within) for name in self.files.low_ranks)
 
+    def takes_int4(self, name: str) -> bool:
+        return name not in self.sensitive and name not in DeltaNetSpec.gates
+
     def _projection(self, name: str) -> Projection:
-        cut = self._cut(name)
-        own = read_projection(self.files, self.prefix + name, self.scheme, cut, self.quantize, self.device)
-        return replace(own, is_spared=True) if self.quantize == "int4" and name in DeltaNetSpec.gates else own
+        stored, rounded, is_int4 = self.prefix + name, None, self.quantize == "int4"
+        if f"{name}.codes" in self.rounded:
+            rounded = unpack_int4(name, self.rounded, self.files.shapes[f"{stored}.weight"][1], self.device)
+        quantize = "int8" if is_int4 and name in self.sensitive else self.quantize
+        own = read_projection(
+            self.files, stored, self.scheme, self._cut(name), quantize, self.device, rounded
+        )
+        if quantize != self.quantize and isinstance(own.weight, torch.Tensor):
+            own = replace(own, weight=round_to("int8", own.weight, self.device))
+        return replace(own, name=name, is_spared=is_int4 and name in DeltaNetSpec.gates)
 
     def _tensor(self, name: str) -> torch.Tensor:
         read, runs = partial(read_float, self.files, self.prefix + name), self._cut(name).outputs

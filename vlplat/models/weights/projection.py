@@ -210,6 +210,7 @@ class Projection:
     low_rank: LowRank | None = None  # only beside a quantised weight; `fuse` takes none
     is_partial: bool = False  # it has a rank's share of the inputs, so the ranks' products must be added
     is_spared: bool = False  # by --quantize
+    name: str = ""  # within its layer, where it is a stored matrix or some of one's rows
 
     @property
     def outputs(self) -> int:
@@ -223,7 +224,7 @@ class Projection:
     def select(self, outputs: torch.Tensor) -> Projection:
         weight, bias = self.weight, None if self.bias is None else self.bias[outputs]
         if isinstance(weight, torch.Tensor):
-            return Projection(weight[outputs], bias)
+            return Projection(weight[outputs], bias, name=self.name)
         places = outputs.to(weight.codes.device)
         parts = {name: own.index_select(weight.output_axis, places) for name, own in weight.by_output.items()}
         return Projection(_with_outputs(weight, parts), bias, self.low_rank and self.low_rank.select(outputs))

@@ -1,6 +1,6 @@
 """Quantising a matrix as it is loaded: each weight goes to the nearest step of its group."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch.nn.functional import pad
@@ -44,14 +44,37 @@ def round_to_int8(weight: torch.Tensor, device: torch.device | None = None, bits
     return Int8Matrix(codes, scales)
 
 
-def round_to_int4(weight: torch.Tensor, device: torch.device | None = None) -> Int4Matrix:
+def round_to_int4(
+    weight: torch.Tensor,
+    device: torch.device | None = None,
+    importance: torch.Tensor | None = None,
+    spans: Sequence[float] = _INT4_SPANS,
+) -> Int4Matrix:
+    """`importance` weighs each input's errors, and the padding's, in the choice of a group's span."""
     outputs, width = weight.shape
     zeros = weight.new_empty(outputs, whole_parts(width, INT4_GROUP), dtype=torch.uint8, device=device)
     codes, scales = zeros.new_empty(*zeros.shape, INT4_GROUP), torch.empty_like(zeros, dtype=torch.bfloat16)
     for rows, groups in _in_groups(weight, INT4_GROUP, codes.device):
-        codes[rows], zeros[rows], scales[rows] = _int4_groups(groups)
-    inputs = torch.arange(width + -width % INT4_GROUP).clamp_(max=width - 1) if width % INT4_GROUP else None
-    return Int4Matrix(codes.permute(1, 2, 0), zeros.T, scales.T, inputs)
+        codes[rows], zeros[rows], scales[rows] = _int4_groups(groups, importance, spans)
+    return Int4Matrix(codes.permute(1, 2, 0), zeros.T, scales.T, _padded_inputs(width))
+
+
+def pack_int4(name: str, matrix: Int4Matrix) -> dict[str, torch.Tensor]:
+    """A rounded matrix as tensors on the host, with two codes in a byte."""
+    low, high = matrix.codes.chunk(2, 1)
+    parts = matrix.by_output | {"codes": low | high << 4}
+    return {f"{name}.{part}": tensor.contiguous().cpu() for part, tensor in parts.items()}
+
+
+def unpack_int4(
+    name: str, packed: Mapping[str, torch.Tensor], width: int, device: torch.device
+) -> Int4Matrix:
+    pairs, zeros, scales = (packed[f"{name}.{part}"].to(device) for part in ("codes", "zeros", "scales"))
+    return Int4Matrix(torch.cat([pairs & 15, pairs >> 4], 1), zeros, scales, _padded_inputs(width))
+
+
+def _padded_inputs(width: int) -> torch.Tensor | None:
+    return torch.arange(width + -width % INT4_GROUP).clamp_(max=width - 1) if width % INT4_GROUP else None
 
 
 def _in_groups(weight: torch.Tensor, size: int, device: torch.device) -> Iterator[tuple[slice, torch.Tensor]]:
@@ -67,7 +90,9 @@ def _step(span: torch.Tensor, steps: int) -> torch.Tensor:
     return (span / span.new_full((), steps)).clamp_(min=1e-30)
 
 
-def _int4_groups(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _int4_groups(
+    groups: torch.Tensor, importance: torch.Tensor | None, spans: Sequence[float]
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     least, most = groups.amin(-1, True).clamp_(max=0), groups.amax(-1, True).clamp_(min=0)
     whole = _step(most - least, 15)
     zeros = (-least / whole).round_()
@@ -75,9 +100,12 @@ def _int4_groups(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torc
     def codes_at(scales: torch.Tensor) -> torch.Tensor:
         return (groups / scales).round_().add_(zeros).clamp_(0, 15)
 
-    tried = torch.stack([(whole * span).bfloat16().float() for span in _INT4_SPANS])
-    errors = [
-        codes_at(scales).sub_(zeros).mul_(scales).sub_(groups).square_().sum(-1, True) for scales in tried
-    ]
-    scales = tried.gather(0, torch.stack(errors).min(0, True).indices)[0]
+    def error_at(scales: torch.Tensor) -> torch.Tensor:
+        squares = codes_at(scales).sub_(zeros).mul_(scales).sub_(groups).square_()
+        return (squares if importance is None else squares.mul_(importance.view(-1, INT4_GROUP))).sum(
+            -1, True
+        )
+
+    tried = torch.stack([(whole * span).bfloat16().float() for span in spans])
+    scales = tried.gather(0, torch.stack(list(map(error_at, tried))).min(0, True).indices)[0]
     return codes_at(scales).byte(), zeros[..., 0].byte(), scales[..., 0].bfloat16()

@@ -32,6 +32,14 @@ class StoredMatrix:
         assert whole is not None
         return whole
 
+    def select(self, ids: torch.Tensor) -> torch.Tensor:
+        """Those rows, in float32."""
+        selected = torch.empty(len(ids), self.width)
+        for rows, part in self._slices():
+            within = (ids >= rows.start) & (ids < rows.stop)
+            selected[within] = part[ids[within] - rows.start].float()
+        return selected
+
     def in_int8(self, device: torch.device) -> Int8Matrix:
         codes = scales = None
         for rows, part in self._slices():

@@ -92,7 +92,8 @@ class LinearKernels:
 
     def reading(self, weights: LayerWeights) -> LayerWeights:
         """A GPU unpacks its own weights. A matrix with cut inputs is rounded as the whole one would be."""
-        return replace(weights, quantize=self._quantize, device=self._packing_device)
+        rounded = weights.read_rounded()
+        return replace(weights, quantize=self._quantize, device=self._packing_device, rounded=rounded)
 
     def embedding(self, rows: Matrix, vocabulary: int) -> Function:
         """A table that is in memory already stays as it is, since the encoder may hold it too."""
