@@ -1,9 +1,8 @@
 """From a file to the pixels that the encoder takes, in this process."""
 
 import math
-import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -11,6 +10,7 @@ from typing import Self
 import torch
 from PIL import Image
 
+from vlplat.backends.devices import hardware
 from vlplat.backends.inputs.media_items import MediaItem
 from vlplat.media.budget import enough_pixels, resized
 from vlplat.media.decoder_pool import DecodeRequest, DecoderPool
@@ -59,15 +59,15 @@ class Preprocessor:
         at_once: int = PREPROCESSED_IMAGES,
     ) -> None:
         """`dtype` is the encoder's, which would round the pixels to it anyway."""
-        self._room = threading.Semaphore(at_once)
+        # Threads of its own, since the allocator keeps for each thread the most that it has ever used.
+        self._threads = ThreadPoolExecutor(at_once, "preprocess", hardware.use_one_core)
         self._prompt_builder, self._decoders, self._dtype = prompt_builder, decoders, dtype
 
     def submit(self, requests: Sequence[DecodeRequest], options: ImageOptions) -> Future[Preprocessed]:
         return self._decoders.submit(requests, partial(self._in_turn, options), enough_pixels(options.limit))
 
     def _in_turn(self, options: ImageOptions, decoded: Sequence[DecodedImage]) -> Preprocessed:
-        with self._room:
-            return self._process(options, decoded)
+        return self._threads.submit(self._process, options, decoded).result()
 
     def _process(self, options: ImageOptions, decoded: Sequence[DecodedImage]) -> Preprocessed:
         first, sizing, prompt_builder = decoded[0], options.sizing, self._prompt_builder
