@@ -46,3 +46,17 @@ def test_poor_sample_still_leaves_the_weights_near(kind):
     rounded = round_with(Hessian.of(sample), weight).dense()
     assert (rounded - weight).norm() < 0.13 * weight.norm()
     assert not rounded[0].any()
+
+
+@pytest.mark.slow
+def test_number_of_threads_changes_nothing():
+    random, before, results = seeded(1), torch.get_num_threads(), []
+    weight, sample = random(512, 1024), random(600, 1024)
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            hessian = Hessian.of(sample)
+            results.append((hessian.blocks[0][1], round_with(hessian, weight).dense()))
+    finally:
+        torch.set_num_threads(before)
+    assert all(map(torch.equal, *results))

@@ -43,11 +43,16 @@ class Hessian:
             own = sample[:, inputs]
             products = (own.T @ own).div_(len(own))
             products.diagonal().add_(damping[inputs])
-            lower = torch.linalg.cholesky(products.cpu()).to(sample.device)  # cuSOLVER would keep memory
+            lower = _cholesky(products)
             roots = lower.diagonal().clone()
             importance[inputs] = roots.square()
             blocks.append((inputs, lower.div_(roots)))
         return cls(importance, blocks)
+
+
+def _cholesky(products: torch.Tensor) -> torch.Tensor:
+    """In float32 it would vary with the number of threads, and on a GPU cuSOLVER would keep memory."""
+    return products.copy_(torch.linalg.cholesky(products.cpu().double()))
 
 
 def round_with(hessian: Hessian, weight: torch.Tensor) -> Int4Matrix:

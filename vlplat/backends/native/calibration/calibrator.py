@@ -94,7 +94,8 @@ class Calibrator:
             self._hidden, self._next = self._embedded, 0
         while self._next < index:
             self._run_next()
-        samples, weights, packed = self._run_next(), self._layers[index], {}
+        samples, weights = self._run_next(), self._layers[index]
+        packed: dict[str, torch.Tensor] = {}
         while samples:
             sample = samples.pop(0)
             names = [name for name in sample.names if weights.takes_int4(name)]
