@@ -51,7 +51,7 @@ class OriginalLoader(ModelLoader):
         linears = {
             f"{name}.weight": own for name, own in vision.named_modules() if type(own) is torch.nn.Linear
         }
-        sources, state = self._sources(vision), {}
+        sources, state = self._sources(vision), dict[str, torch.Tensor]()
         unread: dict[torch.nn.Linear, StoredMatrix] = {}
         for name in filter(sources.__contains__, stored):  # in the files' order, so a shard is opened once
             parameters = sources[name]

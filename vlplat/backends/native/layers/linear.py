@@ -153,8 +153,8 @@ class LinearKernels:
     def tune_encoder(self, encoder: torch.nn.Module, unread: Unread = ALL_READ) -> None:
         """Swap the linear layers inside one of transformers' models, which see many rows."""
         if not self._swaps_encoder_layers():
-            for module, matrix in unread.items():
-                module.weight.data = matrix.read(self.device, self.dtype).to(self.dtype)
+            for empty, matrix in unread.items():
+                empty.weight.data = matrix.read(self.device, self.dtype).to(self.dtype)
             return
         gelus = {}
         for module in list(encoder.modules()):
