@@ -15,6 +15,8 @@ import torch
 from vlplat.placement.footprint import CacheSpec
 from vlplat.placement.sharding import Cut, Shard, divides_heads
 
+NARROW_HIDDEN = 1024  # or less, in decoders of under a billion weights
+
 
 @dataclass(frozen=True)
 class LinearSpec:
@@ -268,10 +270,16 @@ class LayerSpec:
 
     @property
     def sensitive(self) -> tuple[str, ...]:
-        """Small matrices that 4 bits harm most: the values', and the keys' where heads share them."""
-        if not isinstance(mixer := self.mixer, AttentionSpec):
-            return ()
-        return mixer.qkv[1 if mixer.kv_heads < mixer.heads else 2 :]
+        """The matrices that 4 bits harm most for their size: the values', and keys' that heads share.
+
+        A narrow model suffers more and has little to save, so there those that add to the hidden states too.
+        """
+        mixer, mlp, names = self.mixer, self.feed_forward, list[str]()
+        if isinstance(mixer, AttentionSpec):
+            names += mixer.qkv[1 if mixer.kv_heads < mixer.heads else 2 :]
+        if self.hidden <= NARROW_HIDDEN:
+            names += [mixer.output, mlp.down] if isinstance(mlp, MlpSpec) else [mixer.output]
+        return tuple(names)
 
     def norm_weight(self, stored: torch.Tensor) -> torch.Tensor:
         return stored.float() + 1 if self.zero_centred_norms else stored

@@ -55,9 +55,19 @@ def test_int4_answers_alike_on_compiled_kernels_and_on_torch(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
-def test_int4_spares_the_delta_nets_gates_and_leaves_keys_and_values_8_bits(tiny, tmp_path, dtype):
+@pytest.mark.parametrize("is_narrow", [False, True])
+def test_int4_spares_the_delta_nets_gates_and_leaves_some_matrices_8_bits(
+    tiny, tmp_path, monkeypatch, dtype, is_narrow
+):
+    if not is_narrow:
+        monkeypatch.setattr("vlplat.models.specs.NARROW_HIDDEN", 0)
+
     def rounded(name, weight):
-        is_sensitive = name.endswith(("k_proj.weight", "v_proj.weight"))
+        is_sensitive = name.split(".")[-2] in (
+            "k_proj",
+            "v_proj",
+            *("o_proj", "out_proj", "down_proj") * is_narrow,
+        )
         return (round_to_int8 if is_sensitive else round_to_int4)(weight).dense(), {}
 
     wide = rewrite(tiny("qwen3_5"), tmp_path, rounded)[1]  # all but those gates

@@ -61,6 +61,8 @@ def test_ranks_give_each_formats_logprobs(tiny, tmp_path, monkeypatch, kind, wri
     cases([(kind, own) for kind in ("qwen3_5_moe", "gemma4") for own in ("int8", "int4")]),
 )
 def test_ranks_round_as_a_model_alone_does(tiny, monkeypatch, kind, quantize):
+    if kind == "gemma4":  # so that 4-bit matrices have their inputs cut too, as in a model of real size
+        monkeypatch.setattr("vlplat.models.specs.NARROW_HIDDEN", 0)
     check_counts(Recording(tiny(kind), quantize=quantize), monkeypatch)
 
 

@@ -23,7 +23,7 @@ from vlplat.models.weights.projection import CPU
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 2  # of the rounding and of its files. Raise it with any change to either.
+_VERSION = 3  # of the rounding, of which matrices it spares, and of its files
 _TEXT = Path(__file__).with_name("text.txt")
 _MOST_TOKENS = 2048
 _WAIT_SECONDS = 0.5
