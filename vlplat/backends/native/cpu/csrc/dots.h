@@ -18,7 +18,8 @@ INLINE void add_pairs(const Format& format, const Input* x, int from, int to, co
     for (const auto *at = x->codes + from, *end = x->codes + to; at < end; at += 4) {
         read_ahead<4 * Format::INPUT_BYTES, rows>(weights);
         UNROLLED for (int pair = 0; pair < 2; pair++) {
-            Words left = format.pairs(weights, pair, 0), right = format.pairs(weights, pair, 1);
+            Words left = in_register(format.pairs(weights, pair, 0)),
+                  right = in_register(format.pairs(weights, pair, 1));
             UNROLLED for (int row = 0; row < rows; row++) {
                 Words inputs =
                     in_every_lane(reinterpret_cast<const char*>(at + 2 * pair) + row * sizeof(Input));
@@ -38,7 +39,7 @@ struct ShortDot {
 
     template <int rows>
     static void add(const Input* x, int from, int to, const char* weights, const float* scales,
-                    Floats* sums) {
+                    Floats* __restrict sums) {
         const Format format(scales);
         Words own[rows][2] = {};
         add_pairs(format, x, from, to, weights, own, [](auto... all) { return dot_shorts(all...); });
@@ -57,7 +58,8 @@ struct BFloatDot {
     static constexpr int ROWS = DOT_ROWS, INPUT_BYTES = BFloat16::INPUT_BYTES, SCALES = 0;
 
     template <int rows>
-    static void add(const Input* x, int from, int to, const char* weights, const float*, Floats* sums) {
+    static void add(const Input* x, int from, int to, const char* weights, const float*,
+                    Floats* __restrict sums) {
         Floats own[rows][2] = {};
         add_pairs(BFloat16(nullptr), x, from, to, weights, own,
                   [](auto... all) { return dot_bfloats(all...); });
@@ -90,11 +92,12 @@ struct ByteDot {
 
     template <int rows>
     static void add(const Input* x, int from, int to, const char* weights, const float* scales,
-                    Floats* sums) {
+                    Floats* __restrict sums) {
         Words own[rows][2] = {};
         for (int at = from; at < to; at += 4, weights += 4 * INPUT_BYTES) {
             read_ahead<4 * INPUT_BYTES, rows>(weights);
-            Words left = load<Words>(weights), right = load<Words>(weights + 4 * LANES);
+            Words left = in_register(load<Words>(weights)),
+                  right = in_register(load<Words>(weights + 4 * LANES));
             UNROLLED for (int row = 0; row < rows; row++) {
                 Words inputs = in_every_lane(x[row].codes + at);
                 own[row][0] = dot_bytes(own[row][0], inputs, left);
@@ -117,7 +120,7 @@ struct NibbleDot {
 
     template <int rows>
     static void add(const Input* x, int from, int to, const char* weights, const float* scales,
-                    Floats* sums) {
+                    Floats* __restrict sums) {
         for (int block = from / Input::BLOCK; block < to / Input::BLOCK; block++) {
             Words own[rows][2] = {};
             read_ahead<Input::BLOCK * INPUT_BYTES, rows>(weights);

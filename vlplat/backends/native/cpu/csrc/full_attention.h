@@ -54,25 +54,56 @@ inline void convert(const Floats* from, Index depth, char* to, ShortChunk*) {
     }
 }
 
-// 2^x, for x up to zero, to one part in 10,000: as good as the 16 bits that it is rounded to.
+// 2^x, for x under 100, to one part in 10,000: as good as the 16 bits that it is rounded to.
 INLINE Floats rough_power_of_two(Floats x) {
     x = x < -100.0f ? splat(-100) : x;
     Floats rounded = x + ROUNDER, r = x - (rounded - ROUNDER);
     Floats series = ((0.0551717f * r + 0.2426111f) * r + 0.6932610f) * r + 0.9999281f;
-    return series * (Floats)(((Words)rounded + 127) << 23);
+    return (Floats)((Words)series + ((Words)rounded << 23));
+}
+
+// These write a row's shares of a chunk of keys, and give their sum by lane. `own` is the largest score in
+// the chunk, and `peak` the largest so far. Scores are powers of e in float32, and otherwise of 2.
+
+template <class Score>
+INLINE Floats put_shares(FloatChunk& shares, Score score, float, float peak) {
+    Floats total = {};
+    for (int at = 0; at < CHUNK / LANES; at++) {
+        Floats share = exponential(score(at) - peak);
+        store(shares.values + at * LANES, share), total += share;
+    }
+    return total;
+}
+
+template <class Score>
+INLINE Floats put_shares(BFloatChunk& shares, Score score, float, float peak) {
+    Floats total = {};
+    for (int at = 0; at < CHUNK / LANES; at++) {
+        Floats share = rough_power_of_two(score(at) - peak);
+        store_narrowed(shares.codes + at * LANES, nearest_bfloats(share)), total += share;
+    }
+    return total;
+}
+
+// By the chunk's own scale, or one key that draws much attention would round thousands of others to nothing.
+template <class Score>
+INLINE Floats put_shares(ShortChunk& shares, Score score, float own, float peak) {
+    constexpr float BITS = 12.99f;  // under ShortChunk::MOST
+    Floats total = {};
+    for (int at = 0; at < CHUNK / LANES; at++) {
+        Floats share = rough_power_of_two(score(at) - own + BITS);
+        store_narrowed(shares.codes + at * LANES, nearest(share)), total += share;
+    }
+    shares.step = exponential(splat((own - peak - BITS) * 0.693147181f))[0];
+    return total * shares.step;
 }
 
 template <class F>
 struct Kernel : FullAttention {
     using Input = typename F::Input;
     static constexpr bool IS_EXACT = std::is_same_v<Input, FloatChunk>;
-    static constexpr int ROWS = F::ROWS, BLOCK = 8 * ROWS, VECTORS = CHUNK / LANES,
-                         KEY_PANELS = CHUNK / PANEL;
+    static constexpr int ROWS = F::ROWS, BLOCK = 8 * ROWS, KEY_PANELS = CHUNK / PANEL;
     static constexpr float UNIT = IS_EXACT ? 1 : 1.44269504f;  // of the scores
-
-    static INLINE Floats share_of(Floats score) {
-        return IS_EXACT ? exponential(score) : rough_power_of_two(score);
-    }
 
     Index chunks() const { return whole_parts(key_count, CHUNK); }
     Index value_panels() const { return whole_parts(size, PANEL); }
@@ -127,22 +158,24 @@ struct Kernel : FullAttention {
         Input shares[ROWS];
         for (int panel = 0; panel * PANEL < count; panel++)
             add(rows, tile.queries, size, chunk + panel * panel_bytes(size), size, scores[panel][0]);
+        float peaks[ROWS];
         for (Index row = 0; row < rows; row++) {
             for (Index at = count; at < CHUNK; at++)
                 scores[at / PANEL][row][at / LANES % 2][at % LANES] = -__builtin_inff();
-            Floats most = splat(tile.peaks[row]);
-            for (int at = 0; at < VECTORS; at++) most = larger(scores[at / 2][row][at % 2], most);
-            float peak = largest_of(most);
-            if (peak > tile.peaks[row]) {
-                Floats shrink = exponential(splat((tile.peaks[row] - peak) / UNIT));
-                tile.peaks[row] = peak, tile.totals[row] *= shrink;
+            Floats left = scores[0][row][0], right = scores[0][row][1];
+            UNROLLED for (int panel = 1; panel < KEY_PANELS; panel++)
+                left = larger(scores[panel][row][0], left),
+                right = larger(scores[panel][row][1], right);
+            peaks[row] = largest_of(larger(left, right));
+        }
+        for (Index row = 0; row < rows; row++) {
+            if (peaks[row] > tile.peaks[row]) {
+                Floats shrink = exponential(splat((tile.peaks[row] - peaks[row]) / UNIT));
+                tile.peaks[row] = peaks[row], tile.totals[row] *= shrink;
                 for (Index at = 0; at < 2 * value_panels(); at++) tile.sums[at / 2][row][at % 2] *= shrink;
             }
-            Floats own[VECTORS], total = tile.totals[row];
-            for (int at = 0; at < VECTORS; at++)
-                total += own[at] = share_of(scores[at / 2][row][at % 2] - peak);
-            shares[row].put(reinterpret_cast<float*>(own));
-            tile.totals[row] = total;
+            auto score = [&](int at) { return scores[at / 2][row][at % 2]; };
+            tile.totals[row] += put_shares(shares[row], score, peaks[row], tile.peaks[row]);
         }
         for (Index panel = 0; panel < value_panels(); panel++)
             add(rows, shares, (count + 3) / 4 * 4, chunk + values_start() + panel * panel_bytes(CHUNK), CHUNK,

@@ -6,24 +6,31 @@
 #if defined(__AVX2__)
 #define HAS_SHORT_DOT
 
-// The barrier keeps the compiler from regrouping the additions, and so running out of registers.
-template <class Vector>
-INLINE Vector in_turn(Vector sums) {
-    asm("" : "+v"(sums));
+// Left to itself, the compiler regroups the additions until it runs out of registers, and loads a weight
+// again for each row.
+INLINE Words add_words(Words sums, Words more) {
+    asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(more));
     return sums;
+}
+
+INLINE Words in_register(Words words) {
+    asm("" : "+v"(words));
+    return words;
 }
 
 INLINE Words dot_shorts(Words sums, Words a, Words b) {
 #if defined(__AVX512VNNI__)
     return (Words)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 #elif defined(__AVX512F__)
-    return in_turn(sums + (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+    return add_words(sums, (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b));
 #elif defined(__AVXVNNI__)
     return (Words)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
 #else
-    return in_turn(sums + (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+    return add_words(sums, (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 #endif
 }
+#else
+INLINE Words in_register(Words words) { return words; }
 #endif
 
 // `dot_bytes` takes `a` as from 0 to 255 less BYTE_OFFSET, and `b` as signed.
@@ -62,7 +69,7 @@ INLINE Words dot_bytes(Words sums, Words a, Words b) {
 
 // Where `a` has 4 bits, the sums of eight calls fit in 16.
 INLINE Words dot_nibbles(Words sums, Words a, Words b) {
-    return (Words)in_turn((Shorts)sums + (Shorts)byte_pairs(a, b));
+    return in_register((Words)((Shorts)sums + (Shorts)byte_pairs(a, b)));
 }
 
 INLINE Words nibble_totals(Words sums) { return dot_shorts(Words{}, sums, 0x10001 - Words{}); }
