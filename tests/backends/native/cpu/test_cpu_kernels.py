@@ -1,5 +1,8 @@
 """Seeded properties of the compiled kernels against plain torch, for each build that this processor runs."""
 
+import ctypes
+import math
+import platform
 import random
 import threading
 import time
@@ -9,9 +12,19 @@ import pytest
 import torch
 
 from vlplat.backends.native.cpu.check import check_full_attention, check_layer, check_matrices
-from vlplat.backends.native.cpu.library import Library, best_library, usable_libraries
+from vlplat.backends.native.cpu.full_attention import FullAttention
+from vlplat.backends.native.cpu.library import (
+    AmxFields,
+    Dot,
+    Library,
+    best_library,
+    torch_amx,
+    usable_libraries,
+)
 from vlplat.backends.native.cpu.matrix import Format, PackedMatrix, Rounding
+from vlplat.backends.native.cpu.step import CompiledAttention
 from vlplat.backends.native.layers.int8 import Int8Linear, random_matrix
+from vlplat.backends.native.step import StepChunk
 from vlplat.models.specs import AttentionSpec, DeltaNetSpec, ExpertsSpec, LayerSpec, MlpSpec, RopeSpec
 from vlplat.models.weights.projection import Fp8Matrix, Int4Matrix, Int8Matrix
 from vlplat.models.weights.rounding import round_to_int4, round_to_int8
@@ -38,6 +51,109 @@ def test_every_format_multiplies_as_torch_does(library):
         check_matrices(library, generator, shape, rng.choice([None, "tanh", "none"]))
 
 
+@pytest.mark.parametrize("rounding", [Rounding.SHORTS, Rounding.BYTES])
+def test_inputs_that_rounding_keeps_give_exact_sums_even_at_the_largest_codes(library, rounding):
+    for rng, generator in seeded(12):
+        outputs, inputs, evenness = rng.randint(1, 40), 64 * rng.randint(1, 9), rng.choice([0, 0.5, 1])
+        x, weight = (
+            (torch.rand(count, inputs, generator=generator) < share) * 2.0 - 1
+            for count, share in ((rng.randint(1, 20), evenness), (outputs, rng.choice([0, 0.5, 1])))
+        )
+        x[:, ::64] *= -1  # so that bytes span their whole range
+        codes = (weight.T.view(-1, 64, outputs) > 0).byte() * 15
+        far_zeros = torch.full((outputs, -(-inputs // 128)), -128, dtype=torch.int8)
+        for held in (
+            weight,
+            weight.bfloat16(),
+            *(round_to_int8(weight, bits=bits) for bits in (7, 8)),
+            replace(round_to_int8(weight), zeros=far_zeros),
+            Int4Matrix(codes, codes[:, 0] // 5, torch.ones(len(codes[:, 0]), outputs)),
+        ):
+            dense = held.float() if torch.is_tensor(held) else held.dense()
+            y = PackedMatrix(library, held, None, None, rounding)(x)
+            torch.testing.assert_close(y, x @ dense.T, atol=1e-3, rtol=0)
+
+
+def test_each_format_takes_the_dot_product_that_the_processor_has(library):
+    weight, dots = torch.randn(40, 256), library.dots
+
+    def chosen(held, rounding):
+        return PackedMatrix(library, held, None, None, rounding).format
+
+    widens_bfloat16 = Dot.SHORTS not in dots
+    assert chosen(weight, Rounding.SHORTS) == Format.INT16
+    assert (chosen(weight.bfloat16(), Rounding.SHORTS) == Format.BFLOAT16) == (
+        Dot.BFLOAT16 in dots or widens_bfloat16
+    )
+    for bits, needed in ((7, Dot.BYTES), (8, Dot.WIDE_BYTE_SUMS)):
+        assert (chosen(round_to_int8(weight, bits=bits), Rounding.BYTES) == Format.INT8_QUADS) == (
+            needed in dots
+        )
+
+
+BRGEMM = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6, ctypes.c_bool, *[ctypes.c_void_p] * 3, ctypes.c_bool)
+
+
+def test_amx_is_handed_tiles_as_onednn_lays_them_out(library):
+    if "bf16" not in library.variant:
+        pytest.skip("only a build with bfloat16 products uses AMX")
+    calls = []
+
+    def at(address, dtype, *shape):
+        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+    @BRGEMM
+    def multiply(m, n, k, a_stride, b_stride, c_stride, adds, a, b, c, in_pairs):
+        calls.append((adds, in_pairs))
+        right = at(b, torch.bfloat16, k // 2, b_stride, 2)[:, :n].transpose(1, 2).flatten(0, 1)
+        at(c, torch.float32, m, c_stride)[:, :n] += (
+            at(a, torch.bfloat16, m, a_stride)[:, :k].float() @ right.float()
+        )
+
+    release = ctypes.CFUNCTYPE(None, ctypes.c_bool)(lambda _: calls.append("released"))
+    tiles = Library(
+        library.variant, AmxFields(*(ctypes.cast(f, ctypes.c_void_p) for f in (multiply, release)))
+    )
+    for rng, generator in seeded(4):
+        check_matrices(
+            tiles, generator, (rng.randint(16, 120), rng.randint(128, 600), rng.randint(1, 70)), None
+        )
+        assert calls[-1] == "released"
+    assert set(calls) == {(True, True), "released"}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AMX is x86's")
+def test_torchs_brgemm_takes_the_arguments_that_amx_is_given():
+    """Without its tiles, which most processors lack."""
+    a, b, c = torch.randn(5, 12).bfloat16(), torch.randn(8, 9).bfloat16(), torch.ones(5, 11)
+    addresses = a.data_ptr(), b.data_ptr(), c.data_ptr()
+    BRGEMM(torch_amx(on_any_processor=True).multiply)(5, 7, 8, 12, 9, 11, True, *addresses, False)
+    torch.testing.assert_close(c[:, :7], 1 + a[:, :8].float() @ b[:, :7].float())
+
+
+def test_float16_cache_rounds_as_torch_does_and_stays_finite(library):
+    spec = AttentionSpec(1, 1, 250, RopeSpec(torch.zeros(0), []))
+    for _, generator in seeded(5):
+        values = torch.randn(1, 500, generator=generator) * torch.logspace(-9, 6, 250).repeat(2)
+        values[0, 300], cache = torch.nan, torch.zeros(16, 500, dtype=torch.float16)
+        step = CompiledAttention(library, spec, [StepChunk(0, 1, [0], 0, [0])])
+        output = step(torch.zeros(1, 250), values, cache)
+        expected = values[:, 250:].clamp(-65504, 65504).half().float()
+        torch.testing.assert_close(output, expected, atol=0, rtol=0, equal_nan=True)
+
+
+def test_key_that_draws_half_the_attention_leaves_the_rest_theirs(library):
+    queries, keys, values = (
+        torch.zeros(1, 1, 128, 4),
+        torch.zeros(1, 1, 20_000, 4),
+        torch.ones(1, 1, 20_000, 4),
+    )
+    queries[..., 0], keys[0, 0, 0, 0], values[0, 0, 0] = 1, math.log(20_000), 0
+    output = FullAttention(library, rounds=True)(queries, keys, values, 1)
+    torch.testing.assert_close(output, torch.full_like(output, 0.5), atol=0.01, rtol=0)
+
+
 def test_int4_takes_groups_of_any_size_in_any_order(library):
     for rng, generator in seeded(30):
         groups, size, outputs = (
@@ -54,9 +170,9 @@ def test_int4_takes_groups_of_any_size_in_any_order(library):
             codes, zeros, torch.randn(groups, outputs, generator=generator).half() / 100, order
         )
         x = torch.randn(rng.randint(1, 30), groups * size, generator=generator)
-        torch.testing.assert_close(
-            PackedMatrix(library, matrix, None)(x), x @ matrix.dense().T, atol=2e-5, rtol=0
-        )
+        for rounding, given in ((Rounding.NONE, x), (Rounding.SHORTS, x.sign())):
+            y = PackedMatrix(library, matrix, None, None, rounding)(given)
+            torch.testing.assert_close(y, given @ matrix.dense().T, atol=2e-5, rtol=0)
 
 
 def test_8_bit_codes_take_groups_of_any_size_in_any_order(library):
@@ -69,6 +185,8 @@ def test_8_bit_codes_take_groups_of_any_size_in_any_order(library):
         x = torch.randn(rng.randint(1, 30), inputs, generator=generator)
         for multiply in (PackedMatrix(library, matrix, None), Int8Linear(matrix, None, x.device)):
             torch.testing.assert_close(multiply(x), x @ matrix.dense().T, atol=2e-5, rtol=0)
+        y = PackedMatrix(library, matrix, None, None, Rounding.SHORTS)(x.sign())
+        torch.testing.assert_close(y, x.sign() @ matrix.dense().T, atol=2e-5, rtol=0)
 
 
 def test_every_fp8_code_is_widened_exactly(library):

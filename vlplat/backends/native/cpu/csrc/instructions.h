@@ -8,11 +8,6 @@
 
 // Left to itself, the compiler regroups the additions until it runs out of registers, and loads a weight
 // again for each row.
-INLINE Words add_words(Words sums, Words more) {
-    asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(more));
-    return sums;
-}
-
 INLINE Words in_register(Words words) {
     asm("" : "+v"(words));
     return words;
@@ -22,11 +17,11 @@ INLINE Words dot_shorts(Words sums, Words a, Words b) {
 #if defined(__AVX512VNNI__)
     return (Words)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 #elif defined(__AVX512F__)
-    return add_words(sums, (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+    return in_register(sums + (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b));
 #elif defined(__AVXVNNI__)
     return (Words)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
 #else
-    return add_words(sums, (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+    return in_register(sums + (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 #endif
 }
 #else
