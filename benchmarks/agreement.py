@@ -76,7 +76,7 @@ def main():
     answers = exact_answers(arguments.folder, questions, arguments.answers)
     total = sum(map(len, answers))
     for kind in arguments.kinds:
-        with LocalModel(arguments.folder, **KINDS[kind]) as model:
+        with LocalModel(arguments.folder, dtype="auto", **KINDS[kind]) as model:
             same = sum(agreeing(model, *pair) for pair in zip(questions, answers, strict=True))
         print(
             f"{kind}: {same} of {total} positions ({same / total:.1%}), over {len(questions)} pictures",
