@@ -151,4 +151,4 @@ def test_other_sites_cannot_drive_a_keyless_server(site, headers):
 def test_unknown_route_has_openais_error_shape(site):
     response = site.http.post("/chat/completions")
     assert response.status_code == 404
-    assert "/v1" in response.json()["error"]["message"]
+    assert "ends in /v1, and Anthropic's does not" in response.json()["error"]["message"]

@@ -87,7 +87,7 @@ def test_streams_of_every_api_outlive_their_replica(cluster):
 
 
 def test_every_api_needs_the_key_and_is_cancelled_by_leaving(cluster):
-    for path in PATHS.values():
+    for path in (*PATHS.values(), "/v1/messages/count_tokens"):
         assert cluster.site.http.post(path, headers={"Authorization": "Bearer wrong"}).status_code == 401
     before = ended(cluster, "abandoned")
     for stream in begun_in_each_api(cluster):
@@ -101,6 +101,12 @@ def test_failure_in_mid_stream_is_its_last_event(cluster, tmp_path):
     cluster.site.launch(weightless.install(tmp_path, resumes=False), "brief", backend="weightless")
     [begin, *_, last] = stream(cluster, "Poison.", "brief")  # which kills its process after three words
     assert (begin, last) == ("begin", {"problem": "replica_lost", "at": None})
+
+
+def test_fault_of_the_gateways_own_in_mid_stream_is_its_last_event_too(cluster):
+    [begin, *_, last] = stream(cluster, "Bug.")
+    assert (begin, last) == ("begin", {"problem": "internal_error", "at": None})
+    eventually(lambda: ended(cluster, "internal_error") == 1)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ class PlainDialect(Dialect):
         return sse_data({"more": delta.text})
 
     def stream_choice_end(self, output):
+        assert self._body.prompt != "Bug."
         return sse_data({"because": output.end.reason})
 
     def stream_end(self, outputs):

@@ -128,10 +128,13 @@ class ChatResponse(CancellableResponse):
                         reply = await self._collect()
                 await Response(json.dumps(reply), media_type="application/json")(scope, receive, send)
         except Exception as error:  # noqa: BLE001 (the client is told)
-            self._metrics.outcome = (refusal := as_logged_error(error, "The request", self._id)).code
-            await error_response(in_own_words(refusal, self._dialect), scope)(scope, receive, send)
+            await error_response(self._failure(error), scope)(scope, receive, send)
         finally:
             self._metrics.close(self._relay.deaths if self._relay else 0)
+
+    def _failure(self, error: Exception) -> VlplatError:
+        self._metrics.outcome = (refusal := as_logged_error(error, "The request", self._id)).code
+        return in_own_words(refusal, self._dialect)
 
     async def _translate(self) -> ChatRequest:
         request = await self._dialect.translate(partial(fetch_files, self._service.fetcher, self._budget))
@@ -197,8 +200,8 @@ class ChatResponse(CancellableResponse):
                     events = await self._events.take()
                     text = "" if events else ": keep-alive\n\n"
             text += dialect.stream_end(self._outputs)
-        except VlplatError as error:
-            text += dialect.stream_error(in_own_words(error, dialect))
+        except Exception as error:  # noqa: BLE001 (the client is told)
+            text += dialect.stream_error(self._failure(error))
         await send({"type": "http.response.body", "body": text.encode()})
 
 

@@ -57,7 +57,10 @@ def handle_errors(app: FastAPI, routes_for: Callable[[KeyRole | None], str]) -> 
         if isinstance(error, RequestValidationError):
             error = field_error(error.errors()[0])
         elif isinstance(error, HTTPException):
-            message = f"{error.detail}: {request.method} {request.url.path}. The OpenAI base URL ends in /v1."
+            message = (
+                f"{error.detail}: {request.method} {request.url.path}. "
+                "The OpenAI base URL ends in /v1, and Anthropic's does not."
+            )
             if error.status_code == 404:
                 message += f" The routes are {routes_for(request.state.role)}."
             response = error_response(VlplatError(message, error.status_code, "unknown_route"), request.scope)

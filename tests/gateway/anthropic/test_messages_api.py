@@ -222,6 +222,7 @@ def test_what_claude_code_adds_changes_nothing_for_a_model_that_cannot_think(cli
         assert reply.context_management.applied_edits == []
 
 
+@pytest.mark.slow
 def test_thought_is_a_block_that_comes_back_whether_or_not_it_was_shown(client, thinker):
     def count(*blocks):
         messages = [user("Why?"), {"role": "assistant", "content": blocks}, user("And?")]
@@ -242,7 +243,7 @@ def test_thought_is_a_block_that_comes_back_whether_or_not_it_was_shown(client, 
     assert [own.type for own in called.content] == ["thinking", "tool_use"]
 
 
-BLOCK = "messages[0].content[0]"
+BLOCK, FORMAT = "messages[0].content[0]", {"type": "json_schema", "schema": SCHEMA}
 
 
 @pytest.mark.parametrize(
@@ -276,6 +277,7 @@ BLOCK = "messages[0].content[0]"
             "output_config.format",
             "output_config.format",
         ),
+        (body_of(output_format=FORMAT, output_config={"format": FORMAT}), "output_format", "both give"),
         (body_of("many words " * 20_000), "messages", "prompt is too long"),
         (body_of([text("")] * 10_001), "messages", "Send fewer"),
     ],
@@ -287,6 +289,7 @@ def test_refusal_names_the_field_as_the_client_wrote_it(site, body, param, said)
     assert said in error["message"]
 
 
+@pytest.mark.slow
 def test_malformed_body_never_gets_a_server_error(site):
     inner = {"type": "document", "source": {"type": "content", "content": [text("a")]}, "title": "t"}
     found = {"type": "search_result", "source": "s", "title": "t", "content": [text("a")]}

@@ -410,7 +410,7 @@ export default {
   use_admin_key: "请使用由 `vlplat keys create NAME --role admin` 创建的密钥",
   keyless_is_local: "没有 API 密钥的服务器只在回环地址上应答",
   create_key_to_allow: "要放宽限制，请用 `vlplat keys create NAME` 创建密钥",
-  base_url: "OpenAI 的基础 URL 以 /v1 结尾",
+  base_url: "OpenAI 的基础 URL 以 /v1 结尾，Anthropic 的则不带 /v1",
   given_twice: "{field} 还以 Xinference 的写法重复指定了",
   list_is_stale: "无法连接主控节点，这是最后一次获知的状态",
   min_above_max_pixels: "min_pixels 大于 max_pixels",

@@ -11,10 +11,10 @@ from vlplat.gateway.anthropic.request import CountTokensBody, MessagesBody
 from vlplat.gateway.anthropic.translate import as_chat, signature_of
 from vlplat.gateway.chat import ChatService
 from vlplat.gateway.dialect import Dialect, Fetch, sse_event
-from vlplat.gateway.openai.tools import CalledFunction
+from vlplat.gateway.openai.tools import as_arguments
 from vlplat.gateway.openai.translate import translate
 from vlplat.gateway.openapi import streams, takes
-from vlplat.gateway.outputs import ChoiceOutput
+from vlplat.gateway.outputs import CallOrder, ChoiceOutput
 from vlplat.protocol.api import anthropic as shapes
 from vlplat.protocol.chat import CallPiece, ChatRequest, Delta, Finished, TokenCount
 from vlplat.protocol.errors import VlplatError
@@ -70,7 +70,7 @@ class MessagesDialect(Dialect):
         if body.context_management is not None:
             self._edits["context_management"] = {"applied_edits": []}
         self._index, self._open = -1, ""  # of the stream's last block; and its type, until it is closed
-        self._thought = self._late_text = ""
+        self._thought, self._order = "", CallOrder()
 
     async def translate(self, fetch: Fetch) -> ChatRequest:
         request = await translate(self._chat, self._id, fetch, lambda own, part: self._params[own][part])
@@ -107,20 +107,10 @@ class MessagesDialect(Dialect):
         return sse_event(shapes.MessageStart(type="message_start", message=message))
 
     def stream_delta(self, index: int, delta: Delta) -> str:
-        events = self._more_thought(delta.reasoning) if delta.reasoning else ""
-        if self._open == "tool_use":  # a call's block must not be cut in two
-            self._late_text += delta.text
-        elif delta.text:
-            events += self._more_text(delta.text)
-        for piece in delta.calls:
-            if piece.name is not None:
-                events += self._begin(self._tool_use(replace(piece, arguments="")))
-            if piece.arguments:
-                events += self._more({"type": "input_json_delta", "partial_json": piece.arguments})
-        return events
+        return self._events_for(self._order.add(delta))
 
     def stream_choice_end(self, output: ChoiceOutput) -> str:
-        rest = self._more_text(self._late_text) if self._late_text or self._index < 0 else ""
+        rest = self._more_text("") if self._index < 0 else "".join(map(self._events_for, self._order.rest()))
         return rest + self._close()
 
     def stream_end(self, outputs: Sequence[ChoiceOutput]) -> str:
@@ -146,9 +136,19 @@ class MessagesDialect(Dialect):
         }
 
     def _tool_use(self, call: CallPiece) -> shapes.OutputToolUse:
-        function = CalledFunction.model_validate({"name": call.name, "arguments": call.arguments})
         id_ = f"toolu_{self._id[-20:]}_{call.index}"
-        return {"type": "tool_use", "id": id_, "name": function.name, "input": function.arguments}
+        return {"type": "tool_use", "id": id_, "name": call.name or "", "input": as_arguments(call.arguments)}
+
+    def _events_for(self, delta: Delta) -> str:
+        events = self._more_thought(delta.reasoning) if delta.reasoning else ""
+        if delta.text:
+            events += self._more_text(delta.text)
+        for piece in delta.calls:
+            if piece.name is not None:
+                events += self._begin(self._tool_use(replace(piece, arguments="")))
+            if piece.arguments:
+                events += self._more({"type": "input_json_delta", "partial_json": piece.arguments})
+        return events
 
     def _more_thought(self, text: str) -> str:
         empty = shapes.OutputThinking(type="thinking", thinking="", signature="")
@@ -175,6 +175,7 @@ class MessagesDialect(Dialect):
         kind, self._open, signed = self._open, "", ""
         if kind == "thinking":
             signed = self._more({"type": "signature_delta", "signature": signature_of(self._thought)})
+            self._thought = ""
         return kind and signed + sse_event(shapes.BlockStop(type="content_block_stop", index=self._index))
 
 

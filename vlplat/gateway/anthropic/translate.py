@@ -2,18 +2,20 @@
 
 import base64
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from vlplat.gateway.anthropic import blocks
 from vlplat.gateway.anthropic.request import ChatFields, CountTokensBody, CustomTool, InputMessage
 from vlplat.gateway.openai.request import ChatBody
+from vlplat.gateway.openai.tools import two_formats
 from vlplat.protocol.api.validation import validate
 from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import VlplatError
 
 # Claude Code opens its system prompt with this. It differs in every request, and would defeat the cache.
-_BILLING = "x-anthropic-billing-header:"
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:(?: ?[\w-]+=[^;\s]*;?)*\s*")
 _SIGNATURE = "vlplat:"
 _FAILED = "Error: "
 
@@ -34,8 +36,9 @@ def signature_of(omitted_thought: str) -> str:
 
 def as_chat(body: CountTokensBody) -> tuple[ChatBody, list[list[str]]]:
     """Also gives where the client's body holds each part of each message."""
-    system = _parts([block for block in body.system if not block.text.startswith(_BILLING)], "system")
-    messages = [_Rewritten("system", system)] if any(part["text"] for _, part in system) else []
+    texts = (_BILLING.sub("", block.text) for block in body.system)
+    system = [_text("system", text) for text in texts if text]
+    messages = [_Rewritten("system", system)] if system else []
     for index, message in enumerate(body.messages):
         messages += _rewrite(message, f"messages[{index}].content")
     choice, last = body.tool_choice, messages[-1]
@@ -54,6 +57,8 @@ def as_chat(body: CountTokensBody) -> tuple[ChatBody, list[list[str]]]:
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
         "reasoning_effort": body.output_config.effort,
     }
+    if body.output_config.format and body.output_format:
+        raise two_formats("output_config.format", "output_format")
     if wanted := body.output_config.format or body.output_format:
         fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": wanted.schema_}}
     if body.thinking and body.thinking.type == "disabled":

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from vlplat.gateway.openai.tools import ResponseFormat, Schema, answer_schema
+from vlplat.gateway.openai.tools import ResponseFormat, Schema, answer_schema, two_formats
 from vlplat.gateway.validation import Body, parse_json
 from vlplat.protocol import limits
 from vlplat.protocol.chat import ChatRequest, Json, Sampling
@@ -156,9 +156,7 @@ class DecodingBody(Body):
             raise VlplatError("min_tokens is above max_tokens. Raise max_tokens.", param="min_tokens")
         formats = self._formats()
         if len(names := list(formats)) > 1:
-            first, second = names[:2]
-            message = f"{first} and {second} both give the answer's format. Say it all in one of them."
-            raise VlplatError(message, param=second)
+            raise two_formats(*names[:2])
         form = formats[names[0]] if names else None
         sampling = Sampling(
             seed=secrets.randbits(63) if self.seed is None else self.seed,

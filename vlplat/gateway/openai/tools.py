@@ -99,6 +99,19 @@ class ToolChoice(Body):
         return self
 
 
+def as_arguments(value: object) -> Json:
+    """Templates need an object, and a call that max_tokens cut short must not end the conversation."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if text.strip() in ("", "null"):
+        return {}
+    try:
+        parsed = parse_json(text)
+        json.dumps(parsed, allow_nan=False)  # Python reads NaN, and an engine does not
+    except (ValueError, VlplatError):
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {_RAW: text}
+
+
 class CalledFunction(Body):
     ignored = frozenset({"parsed_arguments", "type"})
 
@@ -111,16 +124,7 @@ class CalledFunction(Body):
     @field_validator("arguments", mode="before", json_schema_input_type=str | Json)
     @classmethod
     def _as_object(cls, value: object) -> Json:
-        """Templates need an object, and a call that max_tokens cut short must not end the conversation."""
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        if text.strip() in ("", "null"):
-            return {}
-        try:
-            parsed = parse_json(text)
-            json.dumps(parsed, allow_nan=False)  # Python reads NaN, and an engine does not
-        except (ValueError, VlplatError):
-            parsed = None
-        return parsed if isinstance(parsed, dict) else {_RAW: text}
+        return as_arguments(value)
 
 
 class Call(Body):
@@ -158,6 +162,11 @@ class ResponseFormat(Body):
         if self.json_schema:
             return self.json_schema.schema_
         return {"type": "object"} if self.type == "json_object" else None
+
+
+def two_formats(first: str, second: str) -> VlplatError:
+    message = f"{first} and {second} both give the answer's format. Say it all in one of them."
+    return VlplatError(message, param=second)
 
 
 def read_tools(specs: list[ToolSpec], choice: ToolChoice, several: bool) -> Tools:

@@ -78,8 +78,10 @@ def test_any_answer_streams_in_order_and_is_read_back_as_it_was(seed):
 def test_calls_that_an_engine_mixes_with_each_other_and_with_text_stay_whole():
     mixed = [(0, "look", '{"at"'), (1, "look", '{"at": '), (0, None, ": 1}"), (1, None, "2}")]
     deltas = [Delta("", calls=(CallPiece(*piece),)) for piece in mixed]
-    output = streamed([*deltas[:2], Delta("Done."), *deltas[2:]], "tool_calls")[-1]["response"]["output"]
-    assert list(map(text_in, output)) == ['{"at": 1}', '{"at": 2}', "Done."]
+    events = streamed([*deltas[:2], Delta("Done."), *deltas[2:]], "tool_calls")
+    assert list(map(text_in, events[-1]["response"]["output"])) == ['{"at": 1}', '{"at": 2}', "Done."]
+    places = [event["output_index"] for event in events[2:-1]]
+    assert places == sorted(places)
 
 
 def test_call_that_is_cut_short_says_so():

@@ -183,6 +183,8 @@ UNENFORCEABLE = {"type": "object", "properties": {"a": {"type": "array", "unique
             "in text.format",
         ),
         ({"response_format": {"type": "json_object"}}, "response_format", "Use text.format"),
+        ({"system": "Be brief."}, "system", "Use instructions"),
+        ({"json_schema": SCHEMA}, "json_schema", "Use text.format"),
         ({"background": True}, "background", "not supported"),
         ({"top_k": -5}, "top_k", "-1"),
         ({"n": 2}, "n", "/v1/chat/completions"),

@@ -2,12 +2,13 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Literal
 
 from vlplat.gateway.openai.chat import token_logprobs
 from vlplat.gateway.openai.responses.items import REASONING_ID_PREFIX
 from vlplat.gateway.openai.responses.tools import CUSTOM_INPUT, FreeformTool, Toolset
+from vlplat.gateway.outputs import CallOrder, is_whole_json
 from vlplat.protocol.api import responses as shapes
 from vlplat.protocol.api.openai import TokenLogprob
 from vlplat.protocol.chat import Delta, Json, Token
@@ -147,12 +148,7 @@ class FunctionCallWriter(ItemWriter):
 
     @property
     def is_whole(self) -> bool:
-        """An external engine may begin a call before it has ended the last."""
-        try:
-            json.loads(self.text)
-        except ValueError:
-            return False
-        return True
+        return is_whole_json(self.text)
 
     def item(self, is_empty: bool = False) -> shapes.OutputCall:
         return {**self._call("function_call"), "arguments": self.text}
@@ -207,8 +203,7 @@ class OutputItems:
         self._has_summary, self._has_logprobs = has_summary, has_logprobs
         self._writers: list[ItemWriter] = []
         self._tokens: list[Token] = []
-        self._calls: dict[int, ItemWriter] = {}
-        self._late: list[Delta] = []  # an external engine's words amid its calls
+        self._order = CallOrder()
 
     def items(self) -> list[shapes.OutputItem]:
         return [writer.item() for writer in self._writers]
@@ -216,23 +211,13 @@ class OutputItems:
     def add(self, delta: Delta) -> None:
         if self._has_logprobs:
             self._tokens += delta.tokens
-        if self._calls:
-            self._late.append(delta)
-        else:
-            self._add_words([delta])
-        for piece in delta.calls:
-            if piece.name is not None:
-                namespace, tool = self._tools.by_name.get(piece.name, (None, None))
-                kind = CustomCallWriter if isinstance(tool, FreeformTool) else FunctionCallWriter
-                self._begin(kind(*self._place(), namespace, tool.name if tool else piece.name))
-                self._calls[piece.index] = self._writers[-1]
-            if piece.arguments and self._calls[piece.index].is_open:
-                self._calls[piece.index].write(piece.arguments)
+        self._write(self._order.add(delta))
 
     def finish(self, status: shapes.ItemStatus) -> None:
-        if any((delta.reasoning + delta.text).strip() for delta in self._late):
-            self._close(status)
-            self._add_words(self._late)
+        for delta in self._order.rest():
+            if not delta.calls:
+                self._close(status)
+            self._write(delta)
         is_cut_in_thought = status == "incomplete" and self._writers
         if not is_cut_in_thought and all(isinstance(own, ReasoningWriter) for own in self._writers):
             self._begin(MessageWriter(*self._place(), self._tokens))  # agents wait for a message or a call
@@ -243,16 +228,22 @@ class OutputItems:
         for writer in self._open():
             writer.status = "incomplete"
 
-    def _add_words(self, deltas: Iterable[Delta]) -> None:
-        for delta in deltas:
-            if delta.reasoning:
-                if not self._is_writing(ReasoningWriter):
-                    self._begin(ReasoningWriter(*self._place(), self._has_summary))
-                self._writers[-1].write(delta.reasoning)
-            if delta.text:
-                if not self._is_writing(MessageWriter):
-                    self._begin(MessageWriter(*self._place(), self._tokens))
-                self._writers[-1].write(delta.text)
+    def _write(self, delta: Delta) -> None:
+        if delta.reasoning:
+            if not self._is_writing(ReasoningWriter):
+                self._begin(ReasoningWriter(*self._place(), self._has_summary))
+            self._writers[-1].write(delta.reasoning)
+        if delta.text:
+            if not self._is_writing(MessageWriter):
+                self._begin(MessageWriter(*self._place(), self._tokens))
+            self._writers[-1].write(delta.text)
+        for piece in delta.calls:
+            if piece.name is not None:
+                namespace, tool = self._tools.by_name.get(piece.name, (None, None))
+                kind = CustomCallWriter if isinstance(tool, FreeformTool) else FunctionCallWriter
+                self._begin(kind(*self._place(), namespace, tool.name if tool else piece.name))
+            if piece.arguments:
+                self._writers[-1].write(piece.arguments)
 
     def _is_writing(self, kind: type) -> bool:
         return any(isinstance(last, kind) and last.is_open for last in self._writers[-1:])

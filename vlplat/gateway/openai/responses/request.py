@@ -62,7 +62,8 @@ class ResponsesBody(Body):
     neutral: ClassVar = {"background": (False,), "context_management": ([],), "n": (1,)}
     equivalents: ClassVar = {
         "messages": "input",
-        "response_format": "text.format",
+        "system": "instructions",
+        **dict.fromkeys(("response_format", "json_schema", "format"), "text.format"),
         "functions": "tools",
         "function_call": "tool_choice",
     }
