@@ -104,6 +104,19 @@ def test_replicas_of_a_local_adapter_take_one_commit_of_its_base(world):
     assert second.part_commits == {"acme/base": "c0ffee"}
 
 
+@pytest.mark.parametrize("asked", ["auto", "embed"])
+def test_idle_embedding_model_is_still_one_after_a_restart(world, asked):
+    world.reconciler.want(Launch("model", "acme/model", LaunchOptions(task=asked)), 1)
+    [start] = world.step()
+    world.change(start.replica_id, loaded=LOADED.model_copy(update={"task": "embed"}), idle=True)
+    world.settle()
+    world.restart()
+    model = world.reconciler.find("model")
+    info = model.describe()
+    assert (info.status, info.task, info.model_type) == ("IDLE", "embed", "embedding")
+    assert model.launch.options.task == asked
+
+
 def test_launch_that_every_worker_refuses_frees_its_name_and_keeps_its_cause(world):
     world.reconciler.want(LAUNCH, None)
     assert world.settle(refusing="ab") == {"a": 0, "b": 0}

@@ -34,6 +34,9 @@ def test_released_format_opens_whole(tmp_path, dump):
     tuned = ("acme/lora", "acme/processor", {"acme/lora": "d" * 40, "acme/processor": "e" * 40})
     assert parts == (tuned if dump.stem >= "state-4" else (None, None, {}))
     assert model.launch.options.tp == (None if dump.stem >= "state-4" else 1)  # so it keeps its layout
+    assert (model.launch.options.task, model.task) == (
+        ("embed", "embed") if dump.stem >= "state-5" else ("auto", None)
+    )
     assert opened.requires_keys() == (dump.stem != "state-1")
     assert opened.workers() == {"host-0"}
     if dump.stem != "state-1":

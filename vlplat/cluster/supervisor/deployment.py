@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from vlplat.protocol.cluster import Route
+from vlplat.protocol.launch import Task
 from vlplat.protocol.models import LLAMACPP, Launch, Loaded, ModelInfo, Progress, ReplicaInfo, Status
 
 
@@ -31,6 +32,7 @@ class Deployment:
     idle: bool = False
     commit: str | None = None  # of the hub's repository, as the first replica found it
     part_commits: dict[str, str] = field(default_factory=dict)  # likewise, of a fine-tune's other parts
+    task: Task | None = None  # as last loaded, so that it is known while the model is idle
 
     replicas: dict[str, ReplicaRecord] = field(default_factory=dict)
     loaded: Loaded | None = None
@@ -109,6 +111,7 @@ class Deployment:
             error=self.failure or (self.problem if ready < self.wanted else None),
             **self.loaded.model_dump() if self.loaded else {},
         )
+        info.task = info.task or self.task
         return _in_xinferences_words(info, info.task or self.launch.options.task)
 
     def route(self, complete: bool) -> Route:

@@ -195,6 +195,9 @@ class Reconciler:
         replica.info, replica.reported = info, True
         if info.status == "READY" and replica.ready_at is None:
             replica.ready_at, model.loaded, model.rounds = self._clock(), info.loaded, 0
+            if info.loaded and info.loaded.task != model.task:
+                model.task = info.loaded.task
+                self._state.note_changed(model.launch.name)
 
     def _after_exit(self, model: Deployment, replica: ReplicaRecord, how: Exit, info: ReplicaInfo) -> None:
         if how.cause == "stopped" or replica.stopping:

@@ -46,6 +46,7 @@ MIGRATIONS = [
     -- No tp meant 1. It now leaves the choice to the plan, and ranks may need another context, or fail.
     UPDATE models SET options = json_insert(options, '$.tp', 1);
     """,
+    "ALTER TABLE models ADD COLUMN task TEXT;",
 ]
 
 
@@ -93,7 +94,8 @@ class Store:
         with self._writing():
             for name, model in changes.models.items():
                 if model:
-                    self._db.execute("REPLACE INTO models VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", _row(model))
+                    row = _row(model)
+                    self._db.execute(f"REPLACE INTO models VALUES ({', '.join('?' * len(row))})", row)
                 else:
                     self._db.execute("DELETE FROM models WHERE name = ?", (name,))
             for name, present in changes.workers.items():
@@ -207,14 +209,14 @@ def _row(model: Deployment) -> tuple[object, ...]:
     launch = model.launch
     asked = launch.name, launch.id, launch.source, launch.options.model_dump_json(exclude_defaults=True)
     commits = model.commit, json.dumps(model.part_commits)
-    return *asked, model.created, model.wanted, model.proven, model.idle, *commits
+    return *asked, model.created, model.wanted, model.proven, model.idle, *commits, model.task
 
 
 def _from_row(row: tuple[Any, ...]) -> Deployment:
-    name, launch_id, source, options, created, wanted, proven, idle, commit, part_commits = row
+    name, launch_id, source, options, created, wanted, proven, idle, commit, part_commits, task = row
     launch = Launch(name, source, LaunchOptions.model_validate_json(options), launch_id)
     return Deployment(
-        launch, created, wanted, proven, bool(idle), commit, json.loads(part_commits), restored=True
+        launch, created, wanted, proven, bool(idle), commit, json.loads(part_commits), task, restored=True
     )
 
 
