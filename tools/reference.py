@@ -145,7 +145,13 @@ def request_limits():
         ("Choices (`n`)", limits.CHOICES, invalid),
         ("Inputs to embed, or documents to rerank", limits.POOLED, invalid),
         ("Their pages, with `per_page`", limits.POOLED, over),
-        ("Characters in a schema", limits.SCHEMA_CHARACTERS, invalid),
+        ("Characters in their `instruction`", limits.INSTRUCTION_CHARACTERS, invalid),
+        (
+            "With `echo`: the prompts' ids or characters, times `n`, times `logprobs` + 1",
+            limits.PROMPT_LOGPROBS,
+            over,
+        ),
+        ("Characters in a schema, or in all of `guided_choice`", limits.SCHEMA_CHARACTERS, invalid),
     ]
     return table(["What", "Limit", "Past it"], [[what, f"{limit:,}", error] for what, limit, error in rows])
 

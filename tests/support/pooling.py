@@ -4,16 +4,19 @@ import io
 import json
 import shutil
 
+import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, processors
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.video_utils import VideoMetadata
 
 JUDGE = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
     'Note that the answer can only be "yes" or "no".'
 )
+VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"  # the tiny template does not write it
 RETRIEVE = "Given a search query, retrieve relevant candidates that answer the query."
 
 
@@ -74,6 +77,31 @@ class PoolingOracle:
     def embed(self, *parts, instruction="Represent the user's input.", dimensions=None):
         state = self.model.model(**self.inputs(instruction, parts)).last_hidden_state[0, -1]
         return torch.nn.functional.normalize(state[:dimensions], dim=0).tolist()
+
+    @torch.no_grad()
+    def embed_video(self, frames, fps, text):
+        """`frames` are images' bytes, of a size that needs no resizing."""
+        images, videos = self.processor.image_processor, self.processor.video_processor
+        for name in ("patch_size", "image_mean", "image_std"):
+            setattr(videos, name, getattr(images, name))
+        turns = [
+            {"role": "system", "content": [{"type": "text", "text": "Represent the user's input."}]},
+            {"role": "user", "content": [{"type": "text", "text": VIDEO + text}]},
+        ]
+        count = len(frames)
+        inputs = self.processor(
+            text=[self.processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)],
+            videos=[np.stack([np.asarray(Image.open(io.BytesIO(frame))) for frame in frames])],
+            video_metadata=[
+                VideoMetadata(total_num_frames=count, fps=fps, frames_indices=list(range(count)))
+            ],
+            do_sample_frames=False,
+            do_resize=False,
+            return_tensors="pt",
+        )
+        return torch.nn.functional.normalize(
+            self.model.model(**inputs).last_hidden_state[0, -1], dim=0
+        ).tolist()
 
     @torch.no_grad()
     def score(self, query, document, instruction=RETRIEVE):

@@ -22,6 +22,8 @@ TOOLS = 256
 SCHEMA_CHARACTERS = 1_000_000
 CHOICES = 128
 POOLED = 2048  # inputs, documents or pages that one request embeds or reranks
+INSTRUCTION_CHARACTERS = 100_000  # which every input repeats
+PROMPT_LOGPROBS = 2_000_000  # alternatives included: all are in memory at once, at some 400 bytes each
 
 
 def over_limit(message: str, param: str | None = "messages") -> VlplatError:

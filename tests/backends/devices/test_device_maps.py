@@ -13,6 +13,7 @@ from tests.support.fake_gpu import FakeGpus, needs_fake_gpus
 from tests.support.hardware import plan_for
 from tests.support.local import LocalModel, request, says
 from tests.support.photos import photo
+from tests.support.pooling import embedder
 from tests.support.quantize import quantize
 from tests.support.tiny import NATIVE, TRANSFORMERS_ONLY
 from vlplat.backends.devices import audit
@@ -27,6 +28,7 @@ from vlplat.models.loader import transformers as transformers_loader
 from vlplat.models.loader.device_spec import DeviceSpec, DeviceSpecs
 from vlplat.models.weights import layers
 from vlplat.models.weights.files import WeightFiles
+from vlplat.protocol.chat import Pooling
 from vlplat.protocol.errors import VlplatError
 
 pytestmark = needs_fake_gpus
@@ -53,10 +55,10 @@ class Inline(Executor):
 
 
 @contextmanager
-def split_engine(folder, monkeypatch):
+def split_engine(folder, monkeypatch, **fields):
     """The real loader and audit, then a function that runs a prompt with an image, and one more token."""
     with LocalModel(folder) as model:
-        job = model.prepare(request(says(CAT, "Describe.")))
+        job = model.prepare(request(says(CAT, "Describe."), **fields))
     footprint = model.backend.footprint
     plan = plan_for(folder, GPUS, device_map=spread(len(footprint.layers)), dtype="bfloat16")
     sites, backend = DeviceSpecs.of(plan), NativeBackend(model.backend.config)
@@ -78,7 +80,7 @@ def split_engine(folder, monkeypatch):
 
     monkeypatch.setattr(layers, "read_projection", read_with_values)
 
-    def run():
+    def run(scored=0):
         running, [image] = Request(job, executor.spec), job.prompt.images
         # Some towers depend on their data, so their output is stood in.
         shape = image.layout.tokens, footprint.hidden * footprint.image.features
@@ -91,8 +93,11 @@ def split_engine(folder, monkeypatch):
         cut = sequence.chunk_end(0, 9)
         for start, end in ((0, cut), (cut, length), (length, length + 1)):
             step = StepInput([], [], [], [], [])
-            logits = executor.execute(step, running.add_to(step, start, end))
-        return logits
+            features = running.add_to(step, start, end)
+            if scored and end == length:
+                step.scored_rows, step.scored_ids, step.top_logprobs = list(range(scored)), [7] * scored, 2
+            logits = executor.execute(step, features)
+        return executor.scores if scored else logits
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         backend.load_model(plan, sites)
@@ -121,6 +126,20 @@ def test_native_runs_from_features_to_logits_over_three_devices(tiny, tmp_path, 
     with split_engine(folder, monkeypatch) as (run, footprint):
         logits = run()
     assert (logits.shape, str(logits.device)) == ((1, footprint.vocabulary), "cuda:1")
+
+
+def test_prompt_is_scored_on_the_heads_device(tiny, monkeypatch):
+    with split_engine(tiny("qwen3_vl"), monkeypatch) as (run, _):
+        scores = run(scored=5)
+    assert (scores.shape, scores.dtype, str(scores.device)) == ((5, 5), torch.float32, "cuda:1")
+
+
+@pytest.mark.slow
+def test_embedding_model_gives_hidden_states_over_three_devices(tiny, tmp_path, monkeypatch):
+    folder = embedder(tiny("qwen3_vl"), tmp_path / "embedder")
+    with split_engine(folder, monkeypatch, pooling=Pooling("embed")) as (run, footprint):
+        hidden = run()
+    assert (hidden.shape, str(hidden.device)) == ((1, footprint.hidden), "cuda:1")
 
 
 def test_removing_any_transfer_is_noticed(tiny, monkeypatch):

@@ -121,6 +121,12 @@ def test_bad_prompt_is_refused_by_name(prompt, site):
     assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt")
 
 
+def test_prompt_logprobs_are_bounded_over_all_choices(create):
+    with pytest.raises(openai.BadRequestError, match="lower logprobs"):
+        create([50] * 750, n=128, echo=True, logprobs=20, max_tokens=0)
+    assert len(create([50] * 750, echo=True, logprobs=2, max_tokens=0).choices[0].logprobs.tokens) == 750
+
+
 def test_malformed_field_never_gets_a_500(site):
     rng = random.Random(0)
     names = sorted(CompletionBody.model_json_schema()["properties"].keys() - {"model"})

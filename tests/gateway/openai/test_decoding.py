@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from tests.support.documents import fade, video
 from tests.support.local import LocalModel, says
 from tests.support.photos import user
+from vlplat.backends.sampling.banned_tokens import BannedTokens
 from vlplat.client.media.files import data_url
 from vlplat.gateway.openai.request import ChatBody
 from vlplat.protocol.chat import Sampling
@@ -72,6 +73,24 @@ def test_bad_word_is_never_completed(ask, post, id_of):
     assert ask(logit_bias=bias, max_tokens=6, bad_words=["qqq"])["content"] == "qqzqqz"
     assert ask(logit_bias=bias, max_tokens=3, bad_words=["q"])["content"] == "zzz"
     assert post(guided_choice=["q"], bad_words=["q"]).json()["error"]["param"] == "bad_words"
+
+
+def test_choices_share_the_work_on_bad_words():
+    encoded = []
+
+    def encode(text):
+        encoded.append(text)
+        return list(text.encode())
+
+    first, second = (BannedTokens(0, (), ["ab"], encode) for _ in range(2))
+    first.record(ord("a"))
+    assert encoded == ["ab", " ab"]
+    assert not first.restrict(None, 128)[ord("b")] and second.restrict(None, 128) is None
+
+
+def test_choices_are_bounded_together(post):
+    error = post(guided_choice=["a" * 4096] * 245).json()["error"]
+    assert error["param"] == "guided_choice" and "1,000,000 characters" in error["message"]
 
 
 def test_answer_is_held_to_each_kind_of_format(ask):

@@ -6,19 +6,26 @@ import json
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import openai
 import psutil
 import pytest
+import transformers
+from packaging.version import Version
 from xinference_client import RESTfulClient
 
 import vlplat
-from tests.support.documents import pdf
+from tests.support.documents import fade, pdf, video
 from tests.support.malformed import COUNTS, check_outline, faults_in
 from tests.support.photos import image_part, photo, user
 from tests.support.pooling import PoolingOracle, embedder, reranker
 from tests.support.server import Site, eventually
+from vlplat.gateway.pooling.batch import PoolingBatch, PoolingJob
+from vlplat.protocol import limits
+from vlplat.protocol.chat import ChatRequest
+from vlplat.protocol.errors import VlplatError
 
 CAT, ROCKET = photo("chelsea", (128, 96)), photo("rocket", (96, 160))
 STORY = "Tell me a story about these two images, and which colours stand out. " * 4
@@ -160,6 +167,37 @@ def test_sdk_reads_files_and_gives_a_result_for_each_page(server, embed, tmp_pat
     assert [own.page for own in by_page] == [own.index + 1 for own in by_index]
 
 
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="it placed frames otherwise")
+def test_video_is_embedded_as_transformers_embeds_it(server, folders):
+    files = [photo(name, (128, 64)) for name in ("chelsea", "coffee", "rocket", "astronaut")]
+    expected = PoolingOracle(folders["embedder"]).embed_video(files, 0.5, "What moves?")
+    clip = {"video": {"url": list(map(url, files)), "fps": 0.5}, "text": "What moves?"}
+    found, film = vectors(server, input=[clip, {"video": url(video(fade(8)))}])
+    assert_close(found, expected)
+    assert_close(vectors(server, input={"file": url(video(fade(8)))}), [film])
+
+
+def test_pages_are_not_counted_on_past_the_limit(monkeypatch):
+    opened = []
+
+    async def pages_of(_, job):
+        opened.append(job)
+        await asyncio.sleep(0)
+        return [job] * limits.PAGES
+
+    monkeypatch.setattr(PoolingBatch, "_pages_of", pages_of)
+    jobs = [PoolingJob(index, "input", ChatRequest("id", ())) for index in range(limits.FILES)]
+    with pytest.raises(VlplatError, match="2,048 pages"):
+        asyncio.run(PoolingBatch(None, SimpleNamespace(capacity=1), None).by_page(jobs))
+    assert len(opened) < 10
+
+
+def test_query_that_no_context_holds_is_not_sent_to_a_replica_with_each_document(server):
+    response = post(server, "rerank", query="a" * (limits.TEXT_CHARACTERS + 1), documents=["a"] * 64)
+    error = response.json()["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "documents")
+
+
 def test_model_of_the_wrong_kind_names_the_route_that_answers(server):
     bodies = {
         "/v1/chat/completions": {"messages": [user("Hi")], "max_tokens": 1},
@@ -187,8 +225,10 @@ def test_model_of_the_wrong_kind_names_the_route_that_answers(server):
         ("embeddings", {"input": []}, "input"),
         ("embeddings", {"input": "a", "dimensions": 10**6}, "dimensions"),
         ("embeddings", {"input": ["a", {"image": url(b"no picture")}]}, "input[1].image[0]"),
+        ("embeddings", {"input": [{"image": url(b"a")}] * 513}, "input"),
         ("embeddings", {"messages": [user("a"), user("b")]}, "messages"),
         ("rerank", {"query": "a", "documents": ["a", "word " * 30_000]}, "documents[1]"),
+        ("rerank", {"query": "a", "documents": ["a"], "instruction": "a" * 100_001}, "instruction"),
         ("rerank", {"query": "a", "documents": ["a"], "max_chunks_per_doc": 2}, "max_chunks_per_doc"),
     ],
 )
@@ -197,6 +237,7 @@ def test_refusal_names_the_field(server, route, fields, param):
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
+@pytest.mark.slow
 def test_no_malformed_body_gets_a_500(server):
     rng = random.Random(20)
     leaves = [

@@ -1,7 +1,8 @@
 """Keeping tokens out of an answer: its end before `min_tokens`, and what would complete a bad word."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -20,11 +21,7 @@ class BannedTokens:
         encode: Callable[[str], list[int]],
     ) -> None:
         self._lacking, self._stop_ids = min_tokens, stop_ids
-        self._endings = defaultdict[tuple[int, ...], list[int]](list)  # by the tokens that come before them
-        for word in bad_words:
-            for spelling in (word.lstrip(" "), " " + word.lstrip(" ")):
-                if ids := encode(spelling):
-                    self._endings[tuple(ids[:-1])].append(ids[-1])
+        self._endings = _endings(tuple(bad_words), encode) if bad_words else {}
         self._lengths = set(map(len, self._endings))
         self._recent = deque[int](maxlen=max(self._lengths, default=0))
 
@@ -45,6 +42,19 @@ class BannedTokens:
         if self._lacking > 0 and (going_on := _without(allowed, self._stop_ids, size)).any():
             return going_on
         return allowed  # a grammar that is complete can only end
+
+
+@lru_cache(4)  # a request's choices share it, and a pipeline sends the same words each time
+def _endings(
+    words: tuple[str, ...], encode: Callable[[str], list[int]]
+) -> Mapping[tuple[int, ...], list[int]]:
+    """Each word's last token, by the tokens that come before it."""
+    endings = defaultdict[tuple[int, ...], list[int]](list)
+    for word in words:
+        for spelling in (word.lstrip(" "), " " + word.lstrip(" ")):
+            if ids := encode(spelling):
+                endings[tuple(ids[:-1])].append(ids[-1])
+    return endings
 
 
 def _without(allowed: Mask | None, ids: Collection[int], size: int) -> Mask:

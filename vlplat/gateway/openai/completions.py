@@ -91,6 +91,13 @@ class CompletionDialect(Dialect):
         if self.n > limits.CHOICES:
             message = f"The prompts times n are more than {limits.CHOICES}. Send them in several requests."
             raise limits.over_limit(message, "prompt")
+        listed = body.logprobs + 1 if body.echo and body.logprobs is not None else 0  # for each token
+        if sum(map(len, body.prompt)) * body.n * listed > limits.PROMPT_LOGPROBS:
+            message = (
+                f"The prompts' ids or characters, times n, times logprobs + 1, are more than "
+                f"{limits.PROMPT_LOGPROBS:,}. Send fewer prompts at once, or lower logprobs."
+            )
+            raise limits.over_limit(message, "prompt")
         self.spellings = body.spellings
         self._id, self._body, self._created = request_id, body, int(time.time())
         self._offsets = defaultdict[int, _TextOffsets](_TextOffsets)

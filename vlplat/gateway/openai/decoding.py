@@ -4,7 +4,7 @@ import re
 import secrets
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from vlplat.gateway.openai.tools import ResponseFormat, Schema, answer_schema, two_formats
 from vlplat.gateway.validation import Body, parse_json
@@ -17,7 +17,19 @@ BiasedId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
 Pattern = Annotated[str, Field(min_length=1, max_length=100_000)]
-Choices = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(min_length=1, max_length=4096)]
+
+
+def _within_limit(choices: list[str]) -> list[str]:
+    if sum(map(len, choices)) > limits.SCHEMA_CHARACTERS:
+        raise ValueError(f"the choices have at most {limits.SCHEMA_CHARACTERS:,} characters in all")
+    return choices
+
+
+Choices = Annotated[
+    list[Annotated[str, Field(max_length=4096)]],
+    Field(min_length=1, max_length=4096),
+    AfterValidator(_within_limit),
+]
 
 
 def _parsed(schema: object) -> object:

@@ -20,7 +20,7 @@ from vlplat.protocol import limits
 from vlplat.protocol.chat import ChatRequest, Event, Failed, Finished
 from vlplat.protocol.cluster import Route
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.media import ImagePart
+from vlplat.protocol.media import ImagePart, VideoPart
 
 AT_ONCE = 64  # of one request's inputs
 
@@ -53,7 +53,11 @@ async def translate_items(
         max_image_tokens=body.max_image_tokens,
         mm_processor_kwargs=body.mm_processor_kwargs,
     )
-    whole = await translate(chat, request_id, fetch, lambda message, part: placed[message][1][part][0])
+    try:
+        whole = await translate(chat, request_id, fetch, lambda message, part: placed[message][1][part][0])
+        limits.check_characters(whole, limits.TEXT_CHARACTERS)
+    except VlplatError as error:
+        raise _naming(items[0].param.partition("[")[0], error) from None
     messages = dict(zip(distinct, whole.messages, strict=True))
 
     def job(index: int, item: PoolingItem) -> PoolingJob:
@@ -70,12 +74,18 @@ class PoolingBatch:
         self._router, self._route, self._metrics = router, route, metrics
 
     async def by_page(self, jobs: Sequence[PoolingJob]) -> list[PoolingJob]:
-        paged = [job for own in await self._each(jobs, self._pages_of) for job in own]
-        if len(paged) > limits.POOLED:
-            raise limits.over_limit(
-                f"The request has more than {limits.POOLED:,} pages. Send fewer.", "per_page"
-            )
-        return paged
+        count = 0
+
+        async def pages_of(job: PoolingJob) -> list[PoolingJob]:
+            nonlocal count
+            pages = await self._pages_of(job)
+            if (count := count + len(pages)) > limits.POOLED:  # before the other files are opened
+                raise limits.over_limit(
+                    f"The request has more than {limits.POOLED:,} pages. Send fewer.", "per_page"
+                )
+            return pages
+
+        return [job for own in await self._each(jobs, pages_of) for job in own]
 
     async def run(self, jobs: Sequence[PoolingJob]) -> list[Finished]:
         return await self._each(jobs, self._pool)
@@ -84,8 +94,7 @@ class PoolingBatch:
         self, jobs: Sequence[PoolingJob], work: Callable[[PoolingJob], Awaitable[Outcome]]
     ) -> list[Outcome]:
         """The first failure cancels the rest."""
-        # A query, or a PDF, travels again with each job.
-        largest = max(sum(len(file.data) for file in job.request.media) for job in jobs)
+        largest = max(_size(job.request) for job in jobs)  # a query, or a PDF, travels again with each job
         turn = asyncio.Semaphore(
             min(AT_ONCE, self._route.capacity, limits.MEDIA_BYTES // (largest or 1)) or 1
         )
@@ -148,8 +157,13 @@ class PoolingBatch:
         return [of_page(*own) for own in pages] or [job]
 
 
+def _size(request: ChatRequest) -> int:
+    stills = (still for part in request.media if isinstance(part, VideoPart) for still in part.stills)
+    return sum(len(file.data) for file in (*request.media, *stills)) + limits.count_characters(request)
+
+
 def _naming(param: str, error: VlplatError) -> VlplatError:
-    """A replica knows an input only as messages."""
+    """Chat's code and a replica know an input only as messages."""
     if error.param != "messages" and error.code != "request_kills_replica":
         return error
     return VlplatError(f"{param}: {error.message}", error.status, error.code, param)

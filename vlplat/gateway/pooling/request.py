@@ -14,6 +14,7 @@ from vlplat.protocol.chat import Json, Pooling
 from vlplat.protocol.errors import VlplatError
 
 PlacedParts = list[tuple[str, Part]]  # each after its place in the body
+Instruction = Annotated[str, Field(max_length=limits.INSTRUCTION_CHARACTERS)]
 
 
 def _listed(value: object) -> object:
@@ -61,7 +62,7 @@ class PoolingInput(Body):
 
 
 class EmbeddingInput(PoolingInput):
-    instruction: str | None = Field(default=None, description="In place of the request's.")
+    instruction: Instruction | None = Field(default=None, description="In place of the request's.")
 
 
 def _as_object(value: object) -> object:
@@ -96,7 +97,9 @@ class PoolingBody(Body):
     task: ClassVar[Literal["embed", "rerank"]]
 
     model: str
-    instruction: str | None = Field(default=None, description="What to look for. Default: the model's own.")
+    instruction: Instruction | None = Field(
+        default=None, description="What to look for. Default: the model's own."
+    )
     per_page: bool = Field(default=False, description="A result for each page of a PDF or a TIFF.")
     max_image_tokens: int | None = Field(default=None, ge=1, description="For each result's pictures.")
     mm_processor_kwargs: MediaDefaults = Field(default_factory=MediaDefaults.model_construct)
