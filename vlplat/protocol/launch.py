@@ -35,7 +35,7 @@ class LaunchFields:
     )
     backend: str = _option("auto", "auto, native, transformers, remote-code, vllm or llamacpp.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _option(
-        "auto", "auto, float32, bfloat16 or float16."
+        "auto", "auto, float32, bfloat16 or float16. On a CPU, auto rounds for speed, and float32 does not."
     )
     quantize: Quantize | None = _option(None, "Round the weights as they load: int8 or int4.")
     devices: str = _option("auto", "auto, cpu, mps, or the GPUs that it may use: cuda:0,cuda:1.")

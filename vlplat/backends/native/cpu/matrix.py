@@ -168,7 +168,7 @@ def _suits_byte_dot(weight: ByteMatrix, dots: Dot) -> bool:
         and plain
         and weight.group == INT8_GROUP
         and torch.equal(weight.scales.bfloat16().float(), weight.scales)
-        and (Dot.WIDE_BYTE_SUMS in dots or -64 < weight.codes.min() <= weight.codes.max() < 64)
+        and (Dot.WIDE_BYTE_SUMS in dots or -64 < int(weight.codes.min()) <= int(weight.codes.max()) < 64)
     )
 
 
