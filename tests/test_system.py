@@ -16,16 +16,6 @@ def test_process_ends_with_its_dead_threads_traceback():
     assert "ZeroDivisionError" in result.stderr
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its mappings so")
-def test_released_libraries_leave_memory_and_still_run():
-    code = (
-        "import numpy, psutil; from vlplat import system; held = psutil.Process().memory_info;"
-        "before = held().shared; system.release_library_pages(); assert held().shared < before / 2;"
-        "assert numpy.linalg.det(2 * numpy.eye(3)).round() == 8"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 @pytest.mark.parametrize(
     ("membership", "folder", "files", "prefix"),
     [

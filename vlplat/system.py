@@ -4,7 +4,6 @@ import asyncio
 import ctypes
 import faulthandler
 import math
-import mmap
 import os
 import platform
 import re
@@ -15,7 +14,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -242,22 +240,6 @@ def release_freed_memory() -> None:
     """glibc keeps what loading has freed, which can be a large share of the model's size."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-def release_library_pages() -> None:
-    """Importing torch maps in 200 MiB of libraries that never run. A page comes back when it is next used.
-
-    No other thread may be loading or unloading a library.
-    """
-    if sys.platform != "linux" or not Path("/proc/self/smaps").exists():
-        return
-    advise = ctypes.CDLL(None).madvise
-    read_only = [own for own in psutil.Process().memory_maps(grouped=False) if own.perms in ("r--p", "r-xp")]
-    for own, after in pairwise(read_only):
-        # A library's last such part is written to as it loads, and so differs from its file.
-        if own.path == after.path and ".so" in Path(own.path).suffixes and not own.anonymous + own.swap:
-            start, end = (int(address, 16) for address in own.addr.split("-"))
-            advise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def wait_for_ends(processes: Iterable[psutil.Process], seconds: float) -> bool:

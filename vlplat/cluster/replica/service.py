@@ -70,7 +70,6 @@ class Replica:
         def emit(events: Events) -> None:
             loop.call_soon_threadsafe(self._deliver, events)
 
-        system.release_library_pages()
         self._loaded = await _in_own_thread(lambda: self._backend.start(plan, emit), "Loading the model")
 
     async def warm_up(self) -> Loaded:

@@ -65,8 +65,6 @@ class CpuKernels(Kernels):
         return CompiledAttention(self._code, mixer, chunks)
 
     def linear(self, weight: Weight, bias: torch.Tensor | None = None) -> PackedMatrix:
-        if not isinstance(weight, torch.Tensor):
-            self.used.add(type(weight).__name__.removesuffix("Matrix").lower())
         return self._packed(weight, bias, None, Rounding.SHORTS)
 
     def tune_encoder(self, encoder: torch.nn.Module, unread: Unread = ALL_READ) -> None:
@@ -82,7 +80,9 @@ class CpuKernels(Kernels):
         return CompiledExperts(self._code, spec, weights, self._pack)
 
     def _pack(self, part: Projection) -> PackedMatrix:
-        return self.linear(self._rounded(part), part.bias)
+        """Without wide sums, bytes would cost the weights a bit and gain little."""
+        rounding = Rounding.BYTES if Dot.WIDE_BYTE_SUMS in self._code.dots else Rounding.SHORTS
+        return self._packed(self._rounded(part), part.bias, None, rounding)
 
     def _swaps_encoder_layers(self) -> bool:
         return True
@@ -97,6 +97,8 @@ class CpuKernels(Kernels):
     def _packed(
         self, weight: Weight, bias: torch.Tensor | None, gelu: str | None, rounding: Rounding
     ) -> PackedMatrix:
+        if not isinstance(weight, torch.Tensor):
+            self.used.add(type(weight).__name__.removesuffix("Matrix").lower())
         is_small = (weight if isinstance(weight, torch.Tensor) else weight.codes).numel() < _SMALL_MATRIX
         rounding = Rounding.NONE if self._is_exact or is_small else rounding
         return PackedMatrix(self._code, weight, bias, gelu, rounding)
