@@ -1,4 +1,5 @@
-// What this machine's cores can do at best, together: read memory, and multiply numbers that are in registers.
+// What this machine's cores can do at best, together: read memory, and multiply numbers that are in
+// registers.
 //
 //   c++ -O3 -march=native -fopenmp -std=c++17 benchmarks/limits.cpp -o /tmp/limits && /tmp/limits
 #include <omp.h>

@@ -108,7 +108,7 @@ class PackedMatrix:
         """With 12 bits, so that a group's sum fits 32. In all, that errs less than bfloat16 does."""
         panels, depth = -(-self.outputs // self._panel), self.inputs + -self.inputs % 4
         self._weights = _pages.empty((panels, depth // 2, self._panel, 2), torch.int16)
-        self._scales = torch.empty(panels, -(-depth // INT8_GROUP), self._panel, 1)
+        self._scales = _pages.empty((panels, -(-depth // INT8_GROUP), self._panel, 1), torch.float32)
         count = max(1, _SLICE_WEIGHTS // (depth * self._panel))
         parts = weight.split(count * self._panel), self._weights.split(count), self._scales.split(count)
         for rows, codes, scales in zip(*parts, strict=True):
@@ -132,10 +132,10 @@ class PackedMatrix:
         self._weights = _pages.contiguous(self._in_panels(codes, 1 if is_fp8 else 2))
         scales = self._in_panels(weight.scales, multiple=1)
         if weight.zeros is None:
-            self._scales = scales.contiguous()
+            self._scales = _pages.contiguous(scales)
             return Format.FP8 if is_fp8 else Format.INT8, size + spare
         zeros = self._in_panels(weight.zeros.short().repeat_interleave(2, 1), 2, 1).contiguous()
-        self._scales = torch.stack([scales.view(torch.int32), zeros.view(torch.int32)], 2).contiguous()
+        self._scales = _pages.contiguous(torch.stack([scales.view(torch.int32), zeros.view(torch.int32)], 2))
         return Format.INT8_WITH_ZEROS, size + spare
 
     def _pack_quads(self, weight: ByteMatrix) -> Format:
@@ -144,7 +144,7 @@ class PackedMatrix:
             [group.sum(1, dtype=torch.int32) for group in weight.codes.split(INT8_GROUP, 1)], 1
         )
         both = weight.scales.view(torch.int32) | sums & 0xFFFF
-        self._scales = self._in_panels(both, multiple=1).contiguous()
+        self._scales = _pages.contiguous(self._in_panels(both, multiple=1))
         return Format.INT8_QUADS
 
     def _pack_int4(self, weight: Int4Matrix) -> int:
@@ -157,7 +157,7 @@ class PackedMatrix:
         self._order = None if order is None else order.int()
         left, right = self._in_panels(codes.flatten(0, 1).T, 4).chunk(2, 2)
         self._weights = _pages.contiguous(left | right << 4)
-        self._scales = self._in_panels(weight.scales_with_zeros().T, multiple=1).contiguous()
+        self._scales = _pages.contiguous(self._in_panels(weight.scales_with_zeros().T, multiple=1))
         return size + spare
 
 

@@ -23,11 +23,15 @@ INLINE Words nearest_bfloats(Floats x) {
     return x != x ? 0x7fc0 - Words{} : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-template <class Code>
-INLINE void store_narrowed(Code* to, Words codes) {
-    typedef Code Narrow __attribute__((vector_size(LANES * sizeof(Code))));
-    Narrow narrow = __builtin_convertvector(codes, Narrow);
+INLINE void store_narrowed(void* to, Words codes) {
+    HalfWords narrow = __builtin_convertvector(codes, HalfWords);
     std::memcpy(to, &narrow, sizeof narrow);
+}
+
+// A whole chunk at once, since the compiler narrows one vector to bytes lane by lane.
+template <class Byte>
+INLINE void store_bytes(Byte* __restrict to, const Words (&codes)[CHUNK / LANES]) {
+    for (int at = 0; at < CHUNK; at++) to[at] = load<uint32_t>(reinterpret_cast<const char*>(codes) + 4 * at);
 }
 
 INLINE Words in_every_lane(const void* word) { return load<uint32_t>(word) - Words{}; }
@@ -64,16 +68,17 @@ struct BlockChunk {
     float steps[CHUNK / BLOCK], totals[CHUNK / BLOCK];  // the second of each block's codes
 
     INLINE void put(const float* values) {
+        Words rounded[CHUNK / LANES];
         for (int block = 0; block < CHUNK / BLOCK; block++) {
             float inverse = 1 / (steps[block] = step_for(values + block * BLOCK, BLOCK, 127));
             Floats total = {};
             for (int at = block * BLOCK; at < (block + 1) * BLOCK; at += LANES) {
-                Words rounded = nearest(load(values + at) * inverse);
-                store_narrowed(codes + at, rounded);
-                total += (Floats)rounded - ROUNDER;
+                rounded[at / LANES] = nearest(load(values + at) * inverse);
+                total += (Floats)rounded[at / LANES] - ROUNDER;
             }
             totals[block] = sum_of(total);
         }
+        store_bytes(codes, rounded);
     }
 };
 
@@ -92,7 +97,9 @@ struct ByteChunk {
         step = std::max((largest_of(most) - lowest) / 255, 1e-30f);
         origin = lowest + BYTE_OFFSET * step + sum_of(poison);
         float inverse = 1 / step;
+        Words rounded[CHUNK / LANES];
         for (int at = 0; at < CHUNK; at += LANES)
-            store_narrowed(codes + at, nearest((load(values + at) - lowest) * inverse) - BYTE_OFFSET);
+            rounded[at / LANES] = nearest((load(values + at) - lowest) * inverse) - BYTE_OFFSET;
+        store_bytes(codes, rounded);
     }
 };
