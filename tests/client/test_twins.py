@@ -164,6 +164,8 @@ def test_every_route_has_a_call(server, plugin, monkeypatch):
     """It ends with `shutdown`, and so comes last."""
     routes = server.http.get("/openapi.json").json()["paths"]
     described = {(method.upper(), path) for path in routes for method in routes[path]}
+    dialects = "completions", "responses", "messages", "messages/count_tokens"  # for other people's clients
+    described -= {("POST", f"/v1/{path}") for path in dialects}
     called, send = set(), httpx.AsyncClient.send
 
     def record(self, request, **options):
@@ -186,6 +188,10 @@ def test_every_route_has_a_call(server, plugin, monkeypatch):
         assert client.chat(model.id, "Hi", max_tokens=1).text == expected_text("Hi", 1)
         with pytest.raises(vlplat.InvalidRequestError):
             client.count(model.id, "Hi", temperature=-1)
+        with pytest.raises(vlplat.InvalidRequestError, match="/v1/chat/completions"):
+            client.embed(model.id, ["Hi"])
+        with pytest.raises(vlplat.InvalidRequestError, match="/v1/chat/completions"):
+            client.rerank(model.id, "Hi", ["Ho"])
         assert "Ready" in client.logs(model.id) and "vlplat_workers 1" in client.metrics()
         os.kill(replica.pid, 9)
         assert eventually(lambda: [crash for crash in client.crashes() if crash.model == model.id])

@@ -128,7 +128,7 @@ def test_unused_tensors_may_be_stored_and_used_ones_must_be(tiny, expected, tmp_
     with LocalModel(folder) as model:
         assert_same(model.ask(*CHATS[3], max_tokens=TOKENS), expected("gemma4")[3])
         caches, decoder = model.backend._engine._executor._caches, model.backend._engine._executor._decoder
-        assert decoder._layer_inputs._look_up.rows.dtype == torch.bfloat16
+        assert decoder._layer_inputs._look_up._table.dtype == torch.bfloat16
         assert sum(cache.nbytes for cache in set(caches)) == model.plan.devices[0].kv_cache_bytes
     del tensors["model.language_model.embed_tokens_per_layer.weight"]
     save_file(tensors, file)
@@ -209,10 +209,11 @@ def test_plan_counts_the_second_table_and_no_cache_for_layers_that_share_one(e2b
     assert plan.devices[0].kv_cache_bytes == 2 * widths
 
 
-def test_host_has_room_for_the_second_table_on_its_way_to_a_gpu(e2b):
+def test_second_table_goes_to_a_gpu_without_the_host_holding_it(e2b):
     table = 262_144 * 35 * 256 * 2
-    assert not plan_for(e2b[0], f"cuda:0=80GiB,cpu={table}").fits
-    assert plan_for(e2b[0], f"cuda:0=80GiB,cpu={table + 3 * GIB}").fits
+    plan = plan_for(e2b[0], f"cuda:0=80GiB,cpu={table}")
+    weights = {use.name: use.weights_bytes for use in plan.devices}
+    assert plan.fits and weights["cpu"] == 0 and weights["cuda:0"] > table
 
 
 def test_layers_that_share_a_cache_are_never_parted(e2b):
