@@ -11,6 +11,7 @@ import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import save_file
+from transformers import PreTrainedModel
 
 from tests.support.adapters import launched, train
 from tests.support.decoders import chunk_of, load_decoder
@@ -151,6 +152,7 @@ def test_replicas_that_start_together_round_once(tiny, saved, rounded):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: (together.wait(), answer(folder))[1], range(2))
     assert (first, rounded) == (second, [0, 1, 2] * 2)
+    assert PreTrainedModel.tie_weights.__name__ == "tie_weights"  # which a load replaces for a while
 
 
 @slow

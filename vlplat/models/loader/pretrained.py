@@ -1,5 +1,6 @@
 """Loading transformers' own models and configs, strictly."""
 
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from vlplat.models.weights.files import MISTAKEN_PREFIXES
 from vlplat.protocol.errors import launch_error
 
 _ASSUMED_CONTEXT = 2048  # for the few configs that state none
+# transformers patches its classes while it builds a model, and two at once can leave weights untied for good.
+_building = threading.RLock()
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
@@ -46,7 +49,7 @@ def dynamic_factor(rope: Mapping[str, Any] | None) -> float:
 
 
 def hollow_model(config: Any) -> Any:
-    with torch.device("meta"):
+    with _building, torch.device("meta"):
         return AutoModelForImageTextToText.from_config(config, trust_remote_code=False)
 
 
@@ -77,19 +80,20 @@ def load_model(
 ) -> Any:
     """Load straight onto the devices. Left alone, transformers fills a missing weight with random numbers."""
     folder, tensors = (source, None) if isinstance(source, Path) else (None, source)
-    model, report = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].from_pretrained(
-        folder,
-        state_dict=tensors,
-        key_mapping=dict(MISTAKEN_PREFIXES),
-        config=config,
-        dtype=dtype,
-        device_map=dict(device_map),
-        trust_remote_code=False,
-        weights_only=True,
-        use_kernels=False,  # on a GPU it would fetch them from the hub, and a replica is offline
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # so that the report names them
-    )
+    with _building:
+        model, report = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].from_pretrained(
+            folder,
+            state_dict=tensors,
+            key_mapping=dict(MISTAKEN_PREFIXES),
+            config=config,
+            dtype=dtype,
+            device_map=dict(device_map),
+            trust_remote_code=False,
+            weights_only=True,
+            use_kernels=False,  # on a GPU it would fetch them from the hub, and a replica is offline
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
+        )
     if report["missing_keys"]:
         raise missing_weights(sorted(report["missing_keys"]))
     if report["mismatched_keys"]:
