@@ -76,9 +76,11 @@ def _thought_in(part: object) -> str | None:
     return None
 
 
-def check_part_count(count: int) -> None:
+def check_part_count(count: int, param: str | None = "messages") -> None:
     if count > limits.PARTS:
-        raise limits.over_limit(f"The request has more than {limits.PARTS:,} messages and parts. Send fewer.")
+        raise limits.over_limit(
+            f"The request has more than {limits.PARTS:,} messages and parts. Send fewer.", param
+        )
 
 
 class MediaDefaults(PixelBounds):

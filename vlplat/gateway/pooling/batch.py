@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from vlplat.gateway.dialect import Fetch
 from vlplat.gateway.metrics import RequestMetrics
-from vlplat.gateway.openai.request import ChatBody, ChatMessage
+from vlplat.gateway.openai.request import ChatBody, ChatMessage, check_part_count
 from vlplat.gateway.openai.translate import translate
 from vlplat.gateway.pooling.request import PlacedParts, PoolingBody, PoolingItem
 from vlplat.gateway.routing.relay import Relay
@@ -41,10 +41,7 @@ async def translate_items(
     """As one chat's messages, so that the files are fetched together and a query's only once."""
     distinct: dict[int, tuple[str, PlacedParts]] = {id(own): own for item in items for own in item.messages}
     placed = list(distinct.values())
-    if sum(len(parts) for _, parts in placed) > limits.PARTS:
-        raise limits.over_limit(
-            f"The request has more than {limits.PARTS:,} messages and parts. Send fewer.", None
-        )
+    check_part_count(sum(len(parts) for _, parts in placed), None)
     chat = ChatBody.model_construct(
         model=body.model,
         messages=[
