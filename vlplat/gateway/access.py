@@ -17,7 +17,18 @@ from vlplat.gateway.dialect import Dialect
 from vlplat.gateway.routing.route_table import RouteTable
 from vlplat.protocol import settings
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.keys import KEYS_LOST, OWNER_HEADER, KeyRole, hash_key, own_key, owner_proof
+from vlplat.protocol.keys import (
+    ENVIRONMENT,
+    KEYLESS,
+    KEYS_LOST,
+    OWNER_HEADER,
+    Caller,
+    KeyRole,
+    hash_key,
+    key_id,
+    own_key,
+    owner_proof,
+)
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., object])
 
@@ -75,8 +86,8 @@ class Access:
     def needs_key(self) -> bool:
         return self.has_keys or self._is_public or self._table.has_lost_keys or not self._table.is_known
 
-    async def check(self, requires: Requires, scope: Scope) -> KeyRole | None:
-        """Gives the caller's role, where the route needs one."""
+    async def check(self, requires: Requires, scope: Scope) -> Caller | None:
+        """Gives the caller, where the route needs a role."""
         headers = Headers(scope=scope)
         if requires.role is None or (requires.allows_owner and self._is_owner(headers)):
             return None
@@ -89,26 +100,33 @@ class Access:
             self._own_key not in given and not self._table.is_known
         ):  # with no keys to be had, nobody is let in
             await self._table.refresh()
-        roles = filter(None, map(self._table.keys.get, given))
-        role = "admin" if self._own_key in given else next(roles, None)
+        caller = self._caller(given)
         if not self.needs_key:
-            return self._keyless_role(headers, requires.role)
-        if role is None and self._table.has_lost_keys:
+            return Caller(KEYLESS, KEYLESS, self._keyless_role(headers, requires.role))
+        if caller is None and self._table.has_lost_keys:
             raise VlplatError(KEYS_LOST, 401, "invalid_api_key")
-        if role is None:
+        if caller is None:
             raise VlplatError(
                 "This server needs a valid API key. Set VLPLAT_API_KEY, or send `Authorization: Bearer KEY`. "
                 "`vlplat keys create NAME` makes one, on the server's machine.",
                 401,
                 "invalid_api_key",
             )
-        if role != "admin" and requires.role == "admin":
+        if caller.role != "admin" and requires.role == "admin":
             raise VlplatError(
                 "This key may only chat. Use one made with `vlplat keys create NAME --role admin`.",
                 403,
                 "insufficient_role",
             )
-        return role
+        return caller
+
+    def _caller(self, digests: list[str]) -> Caller | None:
+        if self._own_key in digests:
+            return Caller(ENVIRONMENT, ENVIRONMENT, "admin")
+        for digest in digests:
+            if key := self._table.keys.get(digest):
+                return Caller(key_id(digest), key.name, key.role, key)
+        return None
 
     def _keyless_role(self, headers: Headers, needed: KeyRole) -> KeyRole:
         host, origin = headers.get("host", ""), headers.get("origin")

@@ -66,7 +66,8 @@ def handle_errors(app: FastAPI, routes_for: Callable[[KeyRole | None], str]) -> 
                 "The OpenAI base URL ends in /v1, and Anthropic's does not."
             )
             if error.status_code == 404:
-                message += f" The routes are {routes_for(request.state.role)}."
+                caller = request.state.caller
+                message += f" The routes are {routes_for(caller and caller.role)}."
             response = error_response(VlplatError(message, error.status_code, "unknown_route"), request.scope)
             response.headers.update(error.headers or {})
             return response

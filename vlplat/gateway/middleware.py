@@ -22,7 +22,8 @@ _USABLE_ID = re.compile(rb"[^\x00-\x1f\x7f]{1,256}")
 class RequestMiddleware:
     """It checks the key, and logs the request once it has ended.
 
-    It gives `request.state` an `id`, a `record`, a `role`, a `reservation` and an `error_body`.
+    It gives `request.state` an `id`, a `record`, a `caller`, a `reservation` and an `error_body`.
+    The caller is None where the route needs no role, or the key was refused.
     That id is always ours, since clients' ids need not be unique. `X-Request-Id` is theirs, if they sent one.
     """
 
@@ -35,6 +36,7 @@ class RequestMiddleware:
             await self._app(scope, receive, send)
             return
         requires, state = requirements_for(scope, self._routes), scope.setdefault("state", {})
+        state["caller"] = None
         state["error_body"] = requires.dialect.error_body if requires.dialect else error_body
         state["id"] = f"{requires.dialect.id_prefix if requires.dialect else 'req'}-{uuid.uuid4().hex}"
         given = (asked := dict(scope["headers"])).get(_ID_HEADER, b"")
@@ -67,7 +69,7 @@ class RequestMiddleware:
     async def _serve(self, requires: Requires, scope: Scope, receive: Receive, send: Send) -> None:
         state = scope["state"]
         try:
-            state["role"] = await self._access.check(requires, scope)
+            state["caller"] = await self._access.check(requires, scope)
         except VlplatError as refusal:
             response = error_response(refusal, scope)
             if refusal.status == 401 and requires.takes_password:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from vlplat.protocol.keys import KeyRole
+from vlplat.protocol.keys import KeyInfo
 from vlplat.protocol.models import ModelInfo, ReplicaInfo
 
 ReplicaStats = dict[str, int]  # a replica's counters and sizes, which change all the time
@@ -44,7 +44,7 @@ class RouteUpdate:
     version: int
     changed: dict[str, Route]
     names: list[str] | None  # of all models, where any has gone
-    keys: dict[str, KeyRole] | None = None  # all of them by their hashes, where any has changed
+    keys: dict[str, KeyInfo] | None = None  # all of them by their hashes, where any has changed
     has_lost_keys: bool = False  # there are none, and the server must stay closed
 
 

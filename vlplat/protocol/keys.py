@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import re
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import BaseModel
@@ -25,10 +26,32 @@ class KeyInfo(BaseModel):
     role: KeyRole
     created: int
     ends_with: str
+    rpm: int | None = None
+    tpm: int | None = None
+    concurrency: int | None = None
+    models: list[str] | None = None
+    expires_at: int | None = None
 
 
 class NewKey(KeyInfo):
     key: str
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who sent a request."""
+
+    id: str  # a key that is made again under an old name has another
+    name: str
+    role: KeyRole
+    key: KeyInfo | None = None  # if it is a stored one
+
+
+ENVIRONMENT, KEYLESS = "(environment)", "(none)"  # no stored key can have these names, or ids
+
+
+def key_id(digest: str) -> str:
+    return digest[:16]
 
 
 def hash_key(key: bytes) -> str:

@@ -43,7 +43,7 @@ def test_released_format_opens_whole(tmp_path, dump):
     assert opened.requires_keys() == (dump.stem != "state-1")
     assert opened.workers() == {"host-0"}
     if dump.stem != "state-1":
-        assert Keyring(opened).roles() == {hash_key(b"vlplat-key-" + b"a" * 43): "admin"}
+        assert list(opened.keys()) == [hash_key(b"vlplat-key-" + b"a" * 43)]
         assert Keyring(opened).describe() == [KeyInfo(name="猫", role="admin", created=9, ends_with="aaaa")]
     Keyring(opened).create("new", "chat")
     assert dict(opened.events())["猫"].exit["signal"] == "SIGABRT"
@@ -126,4 +126,4 @@ def test_key_that_cannot_be_saved_does_not_exist(tmp_path, monkeypatch, fault, m
         other.executescript(fault)
         with pytest.raises(VlplatError, match=rf"state\.db {message}"):
             keyring.create("one", "admin")
-    assert (keyring.roles(), opened.requires_keys()) == ({}, False)
+    assert (keyring.by_hash(), opened.requires_keys()) == ({}, False)

@@ -16,9 +16,8 @@ class Keyring:
         self._store, self._keys = store, store.keys()
         self.has_lost_keys = store.requires_keys() and not self._keys
 
-    def roles(self) -> dict[str, KeyRole]:
-        """By each key's hash."""
-        return {digest: info.role for digest, info in self._keys.items()}
+    def by_hash(self) -> dict[str, KeyInfo]:
+        return self._keys
 
     def describe(self) -> list[KeyInfo]:
         return sorted(self._keys.values(), key=lambda info: (info.created, info.name))

@@ -4,7 +4,7 @@ import uuid
 
 from vlplat.cluster.supervisor.reconciler import Reconciler
 from vlplat.protocol.cluster import Route, RouteUpdate
-from vlplat.protocol.keys import KeyRole
+from vlplat.protocol.keys import KeyInfo
 
 
 class RoutePublisher:
@@ -12,10 +12,10 @@ class RoutePublisher:
         self.incarnation, self.version = uuid.uuid4().hex, 1
         self._routes: dict[str, tuple[int, Route]] = {}
         self._last_removal = 0
-        self._keys: tuple[int, dict[str, KeyRole]] = 0, {}
+        self._keys: tuple[int, dict[str, KeyInfo]] = 0, {}
         self._has_lost_keys = False
 
-    def set_keys(self, keys: dict[str, KeyRole], are_lost: bool) -> None:
+    def set_keys(self, keys: dict[str, KeyInfo], are_lost: bool) -> None:
         self.version += 1
         self._keys, self._has_lost_keys = (self.version, keys), are_lost
 

@@ -281,7 +281,7 @@ class Supervisor:
                 raise conflicts.changed_files(model.launch.name, changed)
 
     def _publish_keys(self) -> None:
-        self._publisher.set_keys(self._keyring.roles(), self._keyring.has_lost_keys)
+        self._publisher.set_keys(self._keyring.by_hash(), self._keyring.has_lost_keys)
         self._reconciled.fire()
 
     def _reconcile(self) -> None:

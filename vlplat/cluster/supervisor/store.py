@@ -49,6 +49,9 @@ MIGRATIONS = [
     "ALTER TABLE models ADD COLUMN task TEXT;",
     # There are more launch options. An earlier vlplat would take a file that has one for a damaged one.
     "",
+    """
+    ALTER TABLE keys ADD COLUMN limits TEXT NOT NULL DEFAULT '{}';
+    """,
 ]
 
 
@@ -107,11 +110,11 @@ class Store:
 
     def keys(self) -> dict[str, KeyInfo]:
         """By their hashes."""
-        query = "SELECT sha256, name, role, created, ends_with FROM keys ORDER BY created, name"
+        query = "SELECT sha256, name, role, created, ends_with, limits FROM keys ORDER BY created, name"
         with self._reading():
             return {
-                digest: KeyInfo(name=name, role=role, created=created, ends_with=ending)
-                for digest, name, role, created, ending in self._db.execute(query)
+                digest: KeyInfo(name=name, role=role, created=created, ends_with=ending, **json.loads(limits))
+                for digest, name, role, created, ending, limits in self._db.execute(query)
             }
 
     def requires_keys(self) -> bool:
@@ -121,7 +124,10 @@ class Store:
     def add_key(self, digest: str, info: KeyInfo) -> None:
         with self._writing():
             row = info.name, digest, info.role, info.created, info.ends_with
-            self._db.execute("INSERT INTO keys VALUES (?, ?, ?, ?, ?)", row)
+            limits = info.model_dump_json(
+                exclude_defaults=True, exclude={"name", "role", "created", "ends_with"}
+            )
+            self._db.execute("INSERT INTO keys VALUES (?, ?, ?, ?, ?, ?)", (*row, limits))
             self._marker.write_text(_MARKER_TEXT)
 
     def delete_key(self, name: str, is_last: bool) -> None:

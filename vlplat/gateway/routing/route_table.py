@@ -13,7 +13,7 @@ from vlplat.cluster.waiting import Notifier
 from vlplat.models.registry import MODELSCOPE
 from vlplat.protocol.cluster import Route, RouteUpdate
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.keys import KeyRole
+from vlplat.protocol.keys import KeyInfo
 from vlplat.protocol.models import ModelInfo
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _POLL_SECONDS = 5.0
 class RouteTable:
     def __init__(self, supervisor: SupervisorConnection) -> None:
         self.routes: dict[str, Route] = {}
-        self.keys: dict[str, KeyRole] = {}  # by their hashes
+        self.keys: dict[str, KeyInfo] = {}  # by their hashes
         self.has_lost_keys = False
         self.changed = Notifier()
         self.on_change: list[Callable[[], None]] = []
