@@ -103,11 +103,27 @@ def chat(
     chat(name, prompt, image or [], read_options(options), as_json, inspect)
 
 
-def models(as_json: AsJson = False) -> None:
-    """Show the catalogue."""
+Local = Annotated[
+    bool, typer.Option("--local", help="On this machine alone, and not on the server's workers.")
+]
+
+
+def models(as_json: AsJson = False, is_local: Local = False) -> None:
+    """Show the catalogue, and the downloads with the disk that they take."""
     from vlplat.cli.catalogue import show_catalogue
 
-    show_catalogue(as_json)
+    show_catalogue(as_json, is_local)
+
+
+def rm(
+    ref: Annotated[str, typer.Argument(metavar="REF", help="A download, as `vlplat models` lists it.")],
+    as_json: AsJson = False,
+    is_local: Local = False,
+) -> None:
+    """Delete a download on every worker, unless it is in use. Other programs share Hugging Face's cache."""
+    from vlplat.cli.catalogue import remove
+
+    remove(ref, is_local, as_json)
 
 
 @with_flags({"revision": flags.LAUNCH["revision"]})
@@ -126,7 +142,7 @@ def doctor(as_json: AsJson = False) -> None:
 
 
 for command in (
-    *(launch, plan, chat, manage.list_models, manage.terminate, logs, models, pull, doctor),
+    *(launch, plan, chat, manage.list_models, manage.terminate, logs, models, pull, rm, doctor),
     *(manage.scale, manage.events, manage.shutdown),
     *(servers.serve, servers.supervisor, servers.worker, servers.gateway, servers.token, batch, read, bench),
 ):

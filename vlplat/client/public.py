@@ -13,6 +13,7 @@ from vlplat.client.errors import (
     ServerError,
 )
 from vlplat.client.read.records import PageRecord, ReadResult
+from vlplat.protocol.api.downloads import DeletedDownload, Downloads
 from vlplat.protocol.api.inspection import Inspection, Tokenization
 from vlplat.protocol.api.openai import Count
 from vlplat.protocol.api.pooling import Embeddings, Ranking
@@ -34,6 +35,8 @@ __all__ = [
     "Conversation",
     "Count",
     "Crash",
+    "DeletedDownload",
+    "Downloads",
     "Embeddings",
     "Health",
     "Inspection",

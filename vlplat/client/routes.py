@@ -16,6 +16,7 @@ from vlplat.client.pooling import Input, input_json, inputs_json
 from vlplat.client.progress import launch_bar
 from vlplat.client.read.records import PageRecord, ReadResult
 from vlplat.client.steps import BaseClient, IsAsync, Pause, Send, Steps, Work, call, read
+from vlplat.protocol.api.downloads import DeletedDownload, Downloads
 from vlplat.protocol.api.inspection import Detokenization, Inspection, Tokenization
 from vlplat.protocol.api.openai import Count
 from vlplat.protocol.api.pooling import Embeddings, Ranking
@@ -222,6 +223,16 @@ class Routes(BaseClient[IsAsync]):
     def catalogue(self) -> Steps[Catalogue]:
         """The models and backends that the server knows by name."""
         return self._fetch(Catalogue, "GET", "/v1/catalogue")
+
+    @call
+    def downloads(self) -> Steps[Downloads]:
+        """What the workers have downloaded, the disk that each takes, and what uses it."""
+        return self._fetch(Downloads, "GET", "/v1/downloads")
+
+    @call
+    def delete_download(self, model: str) -> Steps[DeletedDownload]:
+        """Delete a download on every worker, unless it is in use."""
+        return self._fetch(DeletedDownload, "DELETE", "/v1/downloads", model=model)
 
     @call
     def health(self) -> Steps[Health]:

@@ -10,6 +10,7 @@ from vlplat.protocol.errors import VlplatError
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 9997
 KEYS_MARKER = "keys-required"  # a file beside a state.db that has keys
+MADE_FROM = ".made-from"  # in a folder of rounded weights or a preview: its checkpoints' folders, as JSON
 
 
 def home() -> Path:
@@ -83,6 +84,10 @@ def environments() -> Path:
 
 def rounded_weights() -> Path:
     return home() / "int4"
+
+
+def previews() -> Path:
+    return home() / "previews"
 
 
 def server_log() -> Path:

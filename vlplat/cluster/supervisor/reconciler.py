@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from vlplat.cluster.supervisor import conflicts
 from vlplat.cluster.supervisor.deployment import Deployment, ReplicaRecord
@@ -57,10 +57,15 @@ class Reconciler:
         self.workers: dict[str, WorkerRecord] = {}
         self._awaited, self._started_at = set(state.stored_workers), clock()
         self._failures: LRUCache[str, str] = LRUCache(256)  # the name is free, the cause still visible
+        self._gone: TTLCache[str, None] = TTLCache(256, 24 * 3600, clock)  # workers
         self._terminated: LRUCache[str, bool] = LRUCache(256)  # whether each had been ready
 
     def is_settled(self, model: Deployment) -> bool:
         return not (model.restored and self._awaited)
+
+    def absent_workers(self) -> list[str]:
+        """Those that it knew, and has not heard from of late."""
+        return [name for name in {*self._awaited, *self._gone} if name not in self.workers]
 
     # What users ask for.
 
@@ -238,6 +243,7 @@ class Reconciler:
         for replica_id, model in list(self.workers[name].replicas.items()):
             self._lose(model, replica_id, f"its worker was silent for {self._worker_timeout:g} s")
         del self.workers[name]
+        self._gone[name] = None
         self._state.note_worker(name, False)
 
     # The difference.

@@ -13,6 +13,7 @@ from vlplat.cluster.rpc.actors import Arguments, Method, Peer, PeerGoneError, Re
 from vlplat.cluster.rpc.joining import WORKER
 from vlplat.cluster.supervisor import conflicts
 from vlplat.cluster.supervisor.deployment import Deployment
+from vlplat.cluster.supervisor.downloads import DownloadManager, claims_of, stored_claims
 from vlplat.cluster.supervisor.keyring import Keyring
 from vlplat.cluster.supervisor.reconciler import Reconciler, Start, Stop
 from vlplat.cluster.supervisor.routes import RoutePublisher
@@ -26,6 +27,7 @@ from vlplat.logs import Excerpts, Positions
 from vlplat.models.registry import load_registry
 from vlplat.placement.replicas import plan_for_all
 from vlplat.protocol import settings
+from vlplat.protocol.api.downloads import DeletedDownload, Downloads
 from vlplat.protocol.api.views import Catalogue, Crash
 from vlplat.protocol.cluster import Heartbeat, ModelEvent, ReplicaStats, RouteUpdate
 from vlplat.protocol.errors import VlplatError, launch_error, no_model_log
@@ -51,7 +53,7 @@ class Supervisor:
         self._running_actions: dict[Start | Stop, asyncio.Task[None]] = {}
         self._peers: dict[str, Peer[Worker]] = {}
         self._stale, self._reconciled = asyncio.Event(), Notifier()
-        self._keyring = Keyring(store)
+        self._keyring, self._is_temporary = Keyring(store), store.is_temporary
         if self._keyring.has_lost_keys:
             logger.error("%s The file is %s.", KEYS_LOST, store.path)
         self._publish_keys()
@@ -191,6 +193,12 @@ class Supervisor:
         inventories = await self._call_each(list(self._reconciler.workers)[:_MOST_ASKED], Worker.inventory)
         return describe_catalogue(inventories.values())
 
+    async def downloads(self) -> Downloads:
+        return await (await self._download_manager()).describe()
+
+    async def delete_download(self, ref: str) -> DeletedDownload:
+        return await (await self._download_manager()).delete(ref)
+
     async def keys(self) -> list[KeyInfo]:
         return self._keyring.describe()
 
@@ -271,6 +279,20 @@ class Supervisor:
         likely += [event.worker for event in reversed(self._history.of(name)) if event.worker]
         workers = self._reconciler.workers
         return [worker for worker in dict.fromkeys([*likely, *workers]) if worker in workers][:_MOST_ASKED]
+
+    async def _download_manager(self) -> DownloadManager:
+        models = self._reconciler.models.values()
+        kept = await asyncio.to_thread(stored_claims) if self._is_temporary else []
+        return DownloadManager(
+            list(self._reconciler.workers),
+            lambda name, source: self._call(
+                name, Worker.downloads, kept + claims_of(models), source, seconds=20
+            ),
+            lambda name, source: self._call(
+                name, Worker.delete_download, kept + claims_of(models), source, seconds=600
+            ),
+            self._reconciler.absent_workers(),
+        )
 
     async def _check_files(self, model: Deployment) -> None:
         """Each worker is asked, since each has its own copy of a folder."""

@@ -65,7 +65,8 @@ class Planner:
 
         async def fetch(ref: HubRef) -> Snapshot:
             local = await asyncio.to_thread(find_local, ref, options.trust_remote_code)
-            if (snapshot := local or self._previews.get(ref)) is None:
+            snapshot = local or self._previews.get(ref)
+            if snapshot is None or not (local or snapshot.path.exists()):  # `vlplat rm` deletes previews
                 snapshot = await obtain_preview(ref)
                 if not snapshot.disk_refusal:  # or freeing the disk would seem to change nothing
                     self._previews[ref] = snapshot

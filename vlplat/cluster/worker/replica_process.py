@@ -13,6 +13,7 @@ from vlplat.cluster.replica.notices import ANSWERED, LISTENING
 from vlplat.cluster.replica.service import Replica
 from vlplat.cluster.rpc.actors import LOOPBACK_OF, Peer, PeerGoneError
 from vlplat.cluster.waiting import AwakeClock
+from vlplat.cluster.worker.claims import Claim, HeldClaim
 from vlplat.cluster.worker.context import WorkerContext
 from vlplat.cluster.worker.devices import cuda_variables
 from vlplat.cluster.worker.file_stamps import FileStamps
@@ -65,7 +66,7 @@ class ReplicaProcess:
         self.stamps: FileStamps | None = None
         self._id, self._context, self._launch, self._on_change = replica_id, context, launch, on_change
         self._ref = HubRef(launch.source, launch.options.revision, commit)
-        self._part_commits = part_commits
+        self._part_commits, self._claim = part_commits, HeldClaim()
         self._scratch = context.scratch / replica_id  # it is ended by force, so its files are ours to remove
         self._spawning: asyncio.Task[WatchedProcess] | None = None
         self._peer: Peer[Replica] | None = None
@@ -100,6 +101,7 @@ class ReplicaProcess:
                     ending = await (await self._spawning).end(cause, message)
             await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
         finally:
+            self._claim.release()
             self._context.reservations.release(self._id)
             self._context.cores.note(self._id, is_busy=False)
             if ending.cause != "stopped":
@@ -148,7 +150,9 @@ class ReplicaProcess:
             previews.append(await obtain_preview(ref))
             return previews[-1]
 
+        await self._claim.publish(Claim.of(self._launch, self._ref.commit, dict(self._part_commits)))
         seen = await gather(self._ref, options, look, self._part_commits)
+        await self._claim.publish(Claim.of(self._launch, seen.named.commit, seen.commits))
         self._update(commit=seen.named.commit, part_commits=seen.commits)
         if previews:
             # What another model has loaded so far counts twice, so then only the later plan can tell.

@@ -7,6 +7,8 @@ from contextlib import suppress
 
 from vlplat import logs
 from vlplat.cluster.rpc.joining import JoinRefusedError
+from vlplat.cluster.worker import disk
+from vlplat.cluster.worker.claims import Claim, HeldClaim
 from vlplat.cluster.worker.context import WorkerContext
 from vlplat.cluster.worker.inventory import Inventory, take_inventory
 from vlplat.cluster.worker.replica_process import ReplicaProcess
@@ -30,7 +32,7 @@ class Worker:
     ) -> None:
         self._name, self._address, self._context, self._send = name, address, context, send
         self._replicas: dict[str, ReplicaProcess] = {}
-        self._changed = asyncio.Event()
+        self._changed, self._own_claim = asyncio.Event(), HeldClaim()
         self._known: list[ReplicaInfo] | None = None  # what the supervisor has taken
         self._free_bytes, self._leaving, self._has_joined = 0, False, False
         self._last_error: str | None = "It has not joined yet."
@@ -38,6 +40,8 @@ class Worker:
     async def run(self) -> None:
         surveying = asyncio.create_task(self._keep_surveying())  # apart, since a driver can hang
         try:
+            if own := self._context.own_launch:  # which may be idle, with no replica to claim its files
+                await self._own_claim.publish(Claim.of(own, None, {}))
             while True:
                 self._changed.clear()
                 await self._report()
@@ -92,6 +96,12 @@ class Worker:
 
     async def inventory(self) -> Inventory:
         return await asyncio.to_thread(take_inventory)
+
+    async def downloads(self, launched: list[Claim], source: str | None) -> list[disk.LocalDownload]:
+        return await asyncio.to_thread(disk.list_downloads, launched, source)
+
+    async def delete_download(self, launched: list[Claim], source: str) -> int:
+        return await asyncio.to_thread(disk.delete_download, launched, source)
 
     async def read_log(self, name: str, lines: int) -> str | None:
         path = settings.model_log(name)

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from typing_extensions import TypedDict
@@ -19,6 +19,7 @@ from vlplat.cluster.supervisor.service import Supervisor
 from vlplat.gateway.access import Requires
 from vlplat.gateway.monitoring.metrics import Metrics
 from vlplat.gateway.routing.router import Router
+from vlplat.protocol.api.downloads import DeletedDownload, Downloads
 from vlplat.protocol.api.views import Catalogue, Crash, Health, Stopping, WorkerDevice, WorkerView
 from vlplat.protocol.errors import VlplatError
 
@@ -85,6 +86,18 @@ def operation_routes(
     async def catalogue() -> Catalogue:
         """The models that have short names, and the backends that the workers have."""
         return await supervisor.call(Supervisor.catalogue)
+
+    @routes.get("/v1/downloads")
+    @Requires("admin")
+    async def downloads() -> Downloads:
+        """What the workers have downloaded, the disk that each takes, and what uses it."""
+        return await supervisor.call(Supervisor.downloads, seconds=30)
+
+    @routes.delete("/v1/downloads")
+    @Requires("admin")
+    async def delete_download(model: Annotated[str, Query(max_length=4096)]) -> DeletedDownload:
+        """Delete a download on every worker, unless it is in use."""
+        return await supervisor.call(Supervisor.delete_download, model, seconds=None)
 
     @routes.get("/v1/crashes")
     @Requires("admin")

@@ -29,6 +29,10 @@ _LISTING = ".vlplat/files.json"  # each file's size and sha256, to tell offline 
 _ORIGIN = ".vlplat/origin.json"  # the revision that was asked for, and its commit
 
 
+def store() -> Path:
+    return settings.home() / "models/modelscope"
+
+
 class ModelScope(Repository):
     """A model's first download goes to `owner/name`, and any other commit to `owner/name@commit`."""
 
@@ -36,7 +40,7 @@ class ModelScope(Repository):
 
     def __init__(self, ref: HubRef) -> None:
         super().__init__(ref)
-        self._first = settings.home() / "models/modelscope" / ref.repo_id
+        self._first = store() / ref.repo_id
         self._revision = ref.revision or _BRANCH
 
     def cached(self, with_code: bool = False) -> Snapshot | None:

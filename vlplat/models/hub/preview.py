@@ -37,7 +37,7 @@ def write_preview(
     source: str, metadata: Iterable[Path], root: Path, headers: Mapping[RemoteFile, bytes]
 ) -> Path:
     """`metadata` are files under `root`. Each preview has a folder of its own, as another may be in use."""
-    (previews := settings.home() / "previews").mkdir(parents=True, exist_ok=True)
+    (previews := settings.previews()).mkdir(parents=True, exist_ok=True)
     for old in (old for old in previews.iterdir() if old.stat().st_mtime < time.time() - _KEPT_SECONDS):
         shutil.rmtree(old, ignore_errors=True)
     hint = source.partition("/")[2].partition(":")[0][:60]  # the planner reads the folder's name
@@ -45,6 +45,7 @@ def write_preview(
     contents = {path.relative_to(root).as_posix(): path.read_bytes() for path in metadata}
     contents |= {file.name: header for file, header in headers.items()}
     contents[PREVIEW_SIZES] = json.dumps({file.name: file.size for file in headers}).encode()
+    contents[settings.MADE_FROM] = json.dumps([str(root.resolve())]).encode()
     for name, content in contents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)

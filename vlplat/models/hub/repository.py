@@ -28,6 +28,11 @@ class HubRef:
         return self.source.removeprefix(MODELSCOPE).partition(":")[0]
 
     @property
+    def repository(self) -> str:
+        """The source, without its choice of a GGUF file."""
+        return self.source.removesuffix(f":{self.gguf_choice}")
+
+    @property
     def gguf_choice(self) -> str:
         return self.source.removeprefix(MODELSCOPE).partition(":")[2]
 

@@ -74,8 +74,7 @@ def gguf_files(source: str, choice: str, names: Collection[str]) -> list[str]:
     if not models:
         raise launch_error(f"{source} has no GGUF model. Name the repository with no colon after it.")
     if choice:
-        matches = [name for name in models if choice in (name, PurePosixPath(name).name)]
-        matches = matches or _quantised_as(choice, models)
+        matches = gguf_models_named(choice, models)
     else:
         matches = next(filter(None, (_quantised_as(usual, models) for usual in _USUAL_QUANTISATIONS)), models)
     if len(matches) != 1:
@@ -95,6 +94,11 @@ def gguf_files(source: str, choice: str, names: Collection[str]) -> list[str]:
     if absent := [name for name in shards if name not in names]:
         raise launch_error(f"{source} lacks {name_some(absent)}. Name another quantisation.")
     return [*shards, projectors[0]]
+
+
+def gguf_models_named(choice: str, models: list[str]) -> list[str]:
+    by_name = [name for name in models if choice in (name, PurePosixPath(name).name)]
+    return by_name or _quantised_as(choice, models)
 
 
 def _quantised_as(quantisation: str, models: list[str]) -> list[str]:

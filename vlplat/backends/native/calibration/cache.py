@@ -67,8 +67,11 @@ class LayerCache:
     def count(self) -> int:
         return len(list(self.folder.glob("layer-*")))
 
-    def mark_used(self) -> None:
+    def mark_used(self, checkpoints: Iterable[Path]) -> None:
+        """Deleting the download of one of those folders deletes this too."""
         with suppress(OSError):  # nothing is evicted from a disk that cannot be written either
+            folders = [str(folder.resolve()) for folder in checkpoints]
+            (self.folder / settings.MADE_FROM).write_text(json.dumps(folders))
             os.utime(self.folder)
 
     def _path(self, index: int) -> Path:

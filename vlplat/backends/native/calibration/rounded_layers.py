@@ -42,6 +42,7 @@ class RoundedLayers:
         self._load, self._prompt_builder, self._text = load, prompt_builder, _TEXT.read_text("utf-8")
         self._devices = [own.device if own.device.type == "cuda" else CPU for own in device_specs.layers]
         self._cache, self._calibrating = LayerCache(_key(config, self._text)), threading.Lock()
+        self._checkpoints = list(filter(None, [config.parts.model, config.parts.adapter]))
         self._is_unwritable = False
         self._notices: list[str] = []
 
@@ -61,7 +62,7 @@ class RoundedLayers:
                     f"({error.strerror or error}), so every launch rounds them again. Make room there, or "
                     "set VLPLAT_HOME to a writable folder."
                 )
-        self._cache.mark_used()
+        self._cache.mark_used(self._checkpoints)
         if not self._is_unwritable and vars(self).pop("_calibrator", None):
             system.release_freed_memory()
             for device in set(self._devices):
