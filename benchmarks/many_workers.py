@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from vlplat.cluster.rpc.actors import sign_with
+from vlplat.cluster.rpc.transport import use_token
 from vlplat.cluster.supervisor.reconciler import Reconciler, Start
 from vlplat.cluster.supervisor.routes import RoutePublisher
 from vlplat.cluster.supervisor.state import ClusterState
@@ -89,7 +89,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workers", type=int, default=1000, help="A multiple of 100.")
     workers = parser.parse_args().workers
-    sign_with("unused")
+    use_token("unused")
     with tempfile.TemporaryDirectory() as folder:
         world = Simulation(Path(folder), workers)
         timed("All workers join for the first time", lambda: world.beat(True))

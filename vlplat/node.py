@@ -17,9 +17,10 @@ from typing import Concatenate, ParamSpec
 import uvicorn
 
 from vlplat import logs, system
-from vlplat.cluster.rpc.actors import LOOPBACK_OF, ActorPool, actor_pool, sign_with
+from vlplat.cluster.rpc.actors import LOOPBACK_OF, ActorPool, actor_pool
 from vlplat.cluster.rpc.identity import cluster_token, sole_supervisor, worker_name
 from vlplat.cluster.rpc.joining import SUPERVISOR, WORKER, at_address, by_url
+from vlplat.cluster.rpc.transport import use_token
 from vlplat.cluster.supervisor.connection import SupervisorConnection
 from vlplat.cluster.supervisor.service import Supervisor
 from vlplat.cluster.supervisor.store import Store
@@ -82,7 +83,7 @@ class _Process:
     async def add_supervisor(
         self, host: str, advertise: str | None, port: int, store: Store | None = None
     ) -> tuple[ActorPool, SupervisorConnection, RpcEndpoint]:
-        sign_with(token := cluster_token())
+        use_token(token := cluster_token())
         pool = await self.parts.enter_async_context(actor_pool(host, port))
         if store is None:
             self.parts.enter_context(sole_supervisor())
@@ -210,19 +211,19 @@ async def supervisor(process: _Process, http: HttpOptions, advertise: str | None
 
 @_entry_point
 async def gateway(process: _Process, http: HttpOptions, join: str, token: str) -> None:
-    sign_with(token)
-    await process.add_gateway(_listen(http), http, SupervisorConnection(by_url(join, token)), None)
+    use_token(token)
+    await process.add_gateway(_listen(http), http, SupervisorConnection(by_url(join)), None)
 
 
 @_entry_point
 async def worker(
     process: _Process, join: str, token: str, host: str | None, advertise: str | None, allow_remote_code: bool
 ) -> None:
-    sign_with(token)
+    use_token(token)
     bound = host or _address_towards(join)
     known_as = advertise or (_address_towards(join) if bound in LOOPBACK_OF else bound)
     pool = await process.parts.enter_async_context(actor_pool(bound))
-    connection = SupervisorConnection(by_url(join, token))
+    connection = SupervisorConnection(by_url(join))
     context = WorkerContext(bound, known_as, process.take_scratch(), allow_remote_code)
     await process.add_worker(pool, context, connection)
 

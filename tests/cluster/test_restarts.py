@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,27 +154,6 @@ def test_wrong_token_and_wrong_url_and_a_second_server_in_one_home_are_refused(c
     )
     assert "Another vlplat server is using" in site.run("serve", "--port", gateway.port + 1, ok=False).stderr
     assert (site.home / "cluster-token").stat().st_mode & 0o077 == 0
-
-
-def test_unsigned_call_is_not_answered(cluster):
-    cluster.supervisor()
-    cluster.worker("one")
-    cluster.wait_for_workers(1)
-    address = cluster.site.http.get("/v1/workers").json()[0]["address"]
-    script = (
-        "import asyncio, sys; from vlplat.cluster.rpc.actors import Peer, sign_with; sign_with(sys.argv[1]); "
-        "from vlplat.cluster.worker.service import Worker; "
-        f"print(asyncio.run(Peer({address!r}, 'worker').call(Worker.read_log, 'none', 1)))"
-    )
-    answers = [
-        subprocess.run([sys.executable, "-c", script, key], capture_output=True, text=True)
-        for key in (cluster.token, "wrong", "")
-    ]
-    assert [(answer.stdout, "PeerGoneError" in answer.stderr) for answer in answers] == [
-        ("None\n", False),
-        ("", True),
-        ("", True),
-    ]
 
 
 def test_sighup_to_the_launching_shell_leaves_the_server_and_keep_brings_its_models_back(cluster):

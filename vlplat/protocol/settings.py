@@ -44,6 +44,10 @@ def api_key() -> str | None:
     return os.environ.get("VLPLAT_API_KEY", "").strip() or None
 
 
+def ca_cert() -> str | None:
+    return os.environ.get("VLPLAT_CA_CERT", "").strip() or None
+
+
 def seconds(variable: str, default: float) -> float:
     text = os.environ.get(variable, "").strip()
     try:
@@ -76,6 +80,10 @@ def state_database() -> Path:
 
 def keys_marker() -> Path:
     return home() / KEYS_MARKER
+
+
+def certificate_record(port: int) -> Path:
+    return home() / "https" / f"{port}.pem"
 
 
 def environments() -> Path:

@@ -22,6 +22,7 @@ from vlplat.cluster.replica.admission import Admission
 from vlplat.cluster.replica.event_queue import LEASE_SECONDS, MOVE_ON, EventQueue, pack_events
 from vlplat.cluster.replica.notices import ANSWERED, LISTENING, fatal_notice
 from vlplat.cluster.rpc.actors import actor_pool
+from vlplat.cluster.rpc.transport import inherit_membership
 from vlplat.models.parts import Parts
 from vlplat.placement.footprint import Footprint
 from vlplat.protocol import features
@@ -335,6 +336,7 @@ async def _main(host: str, replica_id: str) -> None:
     system.exit_when_a_thread_dies(lambda e: notify(fatal_notice(as_error(e, "The model's process").message)))
     faulthandler.enable()  # a crash in native code leaves the Python stacks in the log
     system.dump_stacks_on_request()
+    inherit_membership()
     async with actor_pool(host) as pool:
         await pool.serve(replica_id, Replica(notify))
         notify(f"{LISTENING} {pool.port}")

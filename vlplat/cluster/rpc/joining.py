@@ -1,18 +1,21 @@
-"""Finding the supervisor's address from its URL and the cluster's token."""
+"""Finding the supervisor's address from its URL.
 
-import hashlib
-import hmac
+The request holds nothing secret, and the reply is not trusted: TLS at that address shows who has the token.
+"""
+
 from collections.abc import Awaitable, Callable
 
 import httpx
+from pydantic import BaseModel, Field, ValidationError
 
 from vlplat.cluster.rpc.actors import PeerAbsentError
 from vlplat.protocol import settings
+from vlplat.protocol.api import trust
 from vlplat.protocol.errors import VlplatError
 
 SUPERVISOR, WORKER = "supervisor", "worker"  # their actors' ids
-JOIN_PATH, PROOF_HEADER = "/v1/cluster/join", "x-vlplat-proof"
-PROTOCOL = 6  # of the pickled messages between a cluster's processes, so moving their classes changes it
+JOIN_PATH = "/v1/cluster/join"
+PROTOCOL = 7  # of the pickled messages between a cluster's processes, so moving their classes changes it
 
 Locate = Callable[[], Awaitable[str]]
 
@@ -21,38 +24,40 @@ class JoinRefusedError(VlplatError):
     """Trying again will not help."""
 
 
-def proof_of(token: str) -> str:
-    """The token itself never travels, since it also signs the actors' traffic."""
-    return hmac.new(token.encode(), b"vlplat join", hashlib.sha256).hexdigest()
+class JoinReply(BaseModel):
+    """Every release reads these fields, to tell its user of an upgrade."""
+
+    protocol: int
+    version: str = Field(pattern=r"^[0-9A-Za-z.+!-]+$", max_length=64)
+    host: str | None = Field(pattern=r"^[\w.:%-]+$", max_length=253)  # None for the URL's own
+    port: int = Field(gt=0, lt=2**16)
 
 
-def by_url(url: str, token: str) -> Locate:
+def token_refused(address: str) -> JoinRefusedError:
+    return JoinRefusedError(
+        f"The supervisor at {address} refused the token. Give the one that `vlplat token` "
+        "prints on its machine."
+    )
+
+
+def by_url(url: str) -> Locate:
     endpoint = settings.parse_endpoint(url)
-    url, is_https = endpoint.geturl(), endpoint.scheme == "https"
+    url = endpoint.geturl()
+    trust.client_context(endpoint)  # so that a bad CA file stops the start
 
     async def locate() -> str:
         try:
-            async with httpx.AsyncClient(trust_env=False, timeout=5, verify=is_https) as client:
-                response = await client.get(url + JOIN_PATH, headers={PROOF_HEADER: proof_of(token)})
-        except httpx.TransportError as error:
+            verify = trust.client_context(endpoint)
+            async with httpx.AsyncClient(trust_env=False, timeout=5, verify=verify) as client:
+                response = await client.get(url + JOIN_PATH)
+        except httpx.RequestError as error:
+            if message := trust.explain_tls_failure(url, error):
+                raise JoinRefusedError(message) from error
             raise PeerAbsentError(f"{url} does not answer ({type(error).__name__})") from error
-        if response.status_code >= 500:  # a proxy, before a supervisor that is down
-            raise PeerAbsentError(f"{url} answers with HTTP {response.status_code}")
-        if response.status_code == 401:
-            raise JoinRefusedError(
-                f"The supervisor at {url} refused the token. Give the one that `vlplat token` "
-                "prints on its machine."
-            )
-        try:
-            reply = response.json()
-            protocol, host, port = reply["protocol"], reply["host"], reply["port"]
-        except (ValueError, LookupError, TypeError):
-            raise JoinRefusedError(f"{url} is no vlplat supervisor. Give --join its URL.") from None
-        if protocol != PROTOCOL:
-            raise JoinRefusedError(
-                f"The supervisor runs vlplat {reply.get('version')}. Install that here too."
-            )
-        return f"{host or endpoint.hostname}:{port}"
+        reply = _read(url, response)
+        if reply.protocol != PROTOCOL:
+            raise JoinRefusedError(f"The supervisor runs vlplat {reply.version}. Install that here too.")
+        return f"{reply.host or endpoint.hostname}:{reply.port}"
 
     return locate
 
@@ -62,3 +67,18 @@ def at_address(address: str) -> Locate:
         return address
 
     return locate
+
+
+def _read(url: str, response: httpx.Response) -> JoinReply:
+    if response.status_code >= 500:  # a proxy, before a supervisor that is down
+        raise PeerAbsentError(f"{url} answers with HTTP {response.status_code}")
+    if response.status_code == 401 and "invalid_token" in response.text:  # it wants a proof of the token
+        raise JoinRefusedError(
+            f"The supervisor at {url} runs an earlier vlplat, which does not encrypt. Upgrade it first."
+        )
+    if response.status_code == 400 and trust.HTTPS_REQUIRED in response.text:
+        raise JoinRefusedError(f"{url} speaks HTTPS. Write https:// in --join.")
+    try:
+        return JoinReply.model_validate_json(response.content)
+    except ValidationError:
+        raise JoinRefusedError(f"{url} is no vlplat supervisor. Give --join its URL.") from None

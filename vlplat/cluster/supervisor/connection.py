@@ -3,8 +3,16 @@
 import asyncio
 from contextlib import suppress
 
-from vlplat.cluster.rpc.actors import Arguments, Method, Peer, PeerAbsentError, PeerGoneError, Result
-from vlplat.cluster.rpc.joining import SUPERVISOR, Locate
+from vlplat.cluster.rpc.actors import (
+    Arguments,
+    Method,
+    Peer,
+    PeerAbsentError,
+    PeerForeignError,
+    PeerGoneError,
+    Result,
+)
+from vlplat.cluster.rpc.joining import SUPERVISOR, Locate, token_refused
 from vlplat.cluster.supervisor.service import Supervisor
 from vlplat.protocol.errors import VlplatError
 
@@ -35,7 +43,11 @@ class SupervisorConnection:
                     with suppress(PeerAbsentError):  # it may be back, on another port
                         return await known.call(method, *args, seconds=None)
                     self._peer = None if self._peer is known else self._peer
-                return await (await self._connect()).call(method, *args, seconds=None)
+                found = await self._connect()
+                return await found.call(method, *args, seconds=None)
+        except PeerForeignError as error:
+            self._peer = None
+            raise token_refused(found.address) from error
         except (PeerGoneError, TimeoutError) as error:
             self._peer, why = None, str(error) or f"no answer in {seconds:g} s"
             raise VlplatError(

@@ -12,6 +12,7 @@ from vlplat import logs, system
 from vlplat.cluster.replica.notices import ANSWERED, LISTENING
 from vlplat.cluster.replica.service import Replica
 from vlplat.cluster.rpc.actors import LOOPBACK_OF, Peer, PeerGoneError
+from vlplat.cluster.rpc.transport import member_variables
 from vlplat.cluster.waiting import AwakeClock
 from vlplat.cluster.worker.claims import Claim, HeldClaim
 from vlplat.cluster.worker.context import WorkerContext
@@ -118,7 +119,7 @@ class ReplicaProcess:
         self._scratch.mkdir(parents=True)
         devices = (await self._context.reservations.survey()).devices
         own = {"TMPDIR": str(self._scratch)} | cuda_variables(devices)
-        environment = system.python_environment() | _ENVIRONMENT | own
+        environment = system.python_environment() | _ENVIRONMENT | own | member_variables()
         command = system.python_module(Replica.__module__, self._context.host, self._id)
         process = WatchedProcess(self._on_notice, self._on_output)
         # Shielded, because a cancelled start can leave a process that nobody knows of.

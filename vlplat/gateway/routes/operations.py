@@ -1,19 +1,18 @@
 """The routes about the cluster itself: its health, what it has, joining it and shutting it down."""
 
 import asyncio
-import hmac
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from typing_extensions import TypedDict
 
-from vlplat.cluster.rpc.joining import JOIN_PATH, PROOF_HEADER, PROTOCOL, proof_of
+from vlplat.cluster.rpc.joining import JOIN_PATH, PROTOCOL
 from vlplat.cluster.supervisor.connection import SupervisorConnection
 from vlplat.cluster.supervisor.service import Supervisor
 from vlplat.gateway.access import Requires
@@ -106,13 +105,10 @@ def operation_routes(
         return await supervisor.call(Supervisor.crashes)
 
     @routes.get(JOIN_PATH, include_in_schema=False)
-    @Requires(None)  # it checks the cluster's token
-    async def join(request: Request) -> dict[str, Any]:
+    @Requires(None)  # the port that it names checks the cluster's token
+    async def join() -> dict[str, Any]:
         if rpc_endpoint is None:
             raise VlplatError("This is a gateway. Join the supervisor's URL.", 404, "unknown_route")
-        proof = request.headers.get(PROOF_HEADER, "").encode("latin-1")
-        if not hmac.compare_digest(proof, proof_of(rpc_endpoint.token).encode()):
-            raise VlplatError("That is not this cluster's token.", 401, "invalid_token")
         return {
             "protocol": PROTOCOL,
             "version": release,

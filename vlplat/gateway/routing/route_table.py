@@ -44,7 +44,7 @@ class RouteTable:
             except VlplatError as error:
                 if isinstance(error, JoinRefusedError) and not self.is_known:
                     raise
-                if not self._trouble:
+                if type(error) is not type(self._trouble):  # a refusal is news, after an outage
                     logger.warning("%s This gateway keeps trying.", error)
                 self._trouble = error
                 await asyncio.sleep(0.5)
