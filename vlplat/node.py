@@ -20,6 +20,7 @@ from vlplat import logs, system
 from vlplat.cluster.rpc.actors import LOOPBACK_OF, ActorPool, actor_pool
 from vlplat.cluster.rpc.identity import cluster_token, sole_supervisor, worker_name
 from vlplat.cluster.rpc.joining import SUPERVISOR, WORKER, at_address, by_url
+from vlplat.cluster.rpc.ports import PortRange
 from vlplat.cluster.rpc.transport import use_token
 from vlplat.cluster.supervisor.connection import SupervisorConnection
 from vlplat.cluster.supervisor.service import Supervisor
@@ -217,14 +218,20 @@ async def gateway(process: _Process, http: HttpOptions, join: str, token: str) -
 
 @_entry_point
 async def worker(
-    process: _Process, join: str, token: str, host: str | None, advertise: str | None, allow_remote_code: bool
+    process: _Process,
+    join: str,
+    token: str,
+    host: str | None,
+    advertise: str | None,
+    ports: PortRange | None,
+    allow_remote_code: bool,
 ) -> None:
     use_token(token)
     bound = host or _address_towards(join)
     known_as = advertise or (_address_towards(join) if bound in LOOPBACK_OF else bound)
-    pool = await process.parts.enter_async_context(actor_pool(bound))
+    pool = await process.parts.enter_async_context(actor_pool(bound, ports or 0))
     connection = SupervisorConnection(by_url(join))
-    context = WorkerContext(bound, known_as, process.take_scratch(), allow_remote_code)
+    context = WorkerContext(bound, known_as, process.take_scratch(), allow_remote_code, ports=ports)
     await process.add_worker(pool, context, connection)
 
 

@@ -30,6 +30,16 @@ def free_port():
     raise OSError(f"No port is free from {_FIRST_PORT} on.")
 
 
+def free_range(count, hosts=("127.0.0.1",)):
+    """Ports in a row, above those of `free_port`."""
+    for first in random.SystemRandom().sample(range(32_000, 32_768 - count), 100):
+        with suppress(OSError):
+            for address in itertools.product(hosts, range(first, first + count)):
+                socket.create_server(address).close()
+            return range(first, first + count)
+    raise OSError(f"No {count} ports in a row are free.")
+
+
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

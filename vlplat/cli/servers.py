@@ -97,12 +97,22 @@ def worker(
         str | None, typer.Option(help="Default: the address that leads to the supervisor.")
     ] = None,
     advertise: Advertise = None,
+    ports: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FIRST-LAST",
+            envvar="VLPLAT_WORKER_PORTS",
+            help="The ports to listen on: one for it, and one for each replica. Default: any.",
+        ),
+    ] = None,
     allow_remote_code: RemoteCode = False,
 ) -> None:
     """Run models on this machine for a cluster."""
     from vlplat import node
+    from vlplat.cluster.rpc.ports import PortRange
 
-    node.worker(join, _checked(token), host, advertise, allow_remote_code)
+    allowed = None if ports is None else PortRange.parse(ports)
+    node.worker(join, _checked(token), host, advertise, allowed, allow_remote_code)
 
 
 def gateway(

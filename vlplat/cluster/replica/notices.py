@@ -3,6 +3,7 @@
 import json
 
 LISTENING, ANSWERED = "listening", "answered"
+CANNOT_LISTEN = "cannot-listen"  # and why. It then waits to be ended.
 FATAL = "fatal"  # why the process is about to end itself, as a JSON string
 
 

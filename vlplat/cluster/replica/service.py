@@ -20,8 +20,9 @@ from vlplat.backends.selection import create_backend
 from vlplat.backends.stages import StageClock, StageTimes, clock_of, start_clock
 from vlplat.cluster.replica.admission import Admission
 from vlplat.cluster.replica.event_queue import LEASE_SECONDS, MOVE_ON, EventQueue, pack_events
-from vlplat.cluster.replica.notices import ANSWERED, LISTENING, fatal_notice
+from vlplat.cluster.replica.notices import ANSWERED, CANNOT_LISTEN, LISTENING, fatal_notice
 from vlplat.cluster.rpc.actors import actor_pool
+from vlplat.cluster.rpc.ports import PortRange
 from vlplat.cluster.rpc.transport import inherit_membership
 from vlplat.models.parts import Parts
 from vlplat.placement.footprint import Footprint
@@ -324,7 +325,7 @@ def _logged(error: Exception, doing: str) -> VlplatError:
     return as_error(error, doing)
 
 
-async def _main(host: str, replica_id: str) -> None:
+async def _main(host: str, replica_id: str, ports: str = "") -> None:
     notices = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what libraries print belongs in the log
     system.end_group_with_input()
@@ -337,9 +338,13 @@ async def _main(host: str, replica_id: str) -> None:
     faulthandler.enable()  # a crash in native code leaves the Python stacks in the log
     system.dump_stacks_on_request()
     inherit_membership()
-    async with actor_pool(host) as pool:
-        await pool.serve(replica_id, Replica(notify))
-        notify(f"{LISTENING} {pool.port}")
+    try:
+        async with actor_pool(host, PortRange.parse(ports) if ports else 0) as pool:
+            await pool.serve(replica_id, Replica(notify))
+            notify(f"{LISTENING} {pool.port}")
+            await asyncio.Event().wait()
+    except VlplatError as error:
+        notify(f"{CANNOT_LISTEN} {error.message}")
         await asyncio.Event().wait()
 
 

@@ -1,12 +1,15 @@
 """Our use of xoscar: one thin actor around a plain object, and typed calls to it that can time out."""
 
 import asyncio
+import errno
+import os
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from vlplat.cluster.rpc import transport
+from vlplat.cluster.rpc.ports import PortRange
 from vlplat.cluster.rpc.transport import xoscar as xo
 from vlplat.protocol.errors import VlplatError, as_logged_error
 
@@ -60,15 +63,29 @@ class ActorPool:
 
 
 @asynccontextmanager
-async def actor_pool(host: str, port: int = 0) -> AsyncIterator[ActorPool]:
-    try:
-        pool = await xo.create_actor_pool(
-            f"{host}:{port}", n_process=0, auto_recover=False, enable_internal_addresses=[False]
-        )
-    except OSError as error:
-        raise VlplatError(f"Cannot listen on {host} ({error}). Give an address of this machine.") from error
-    async with pool:
+async def actor_pool(host: str, ports: int | PortRange = 0) -> AsyncIterator[ActorPool]:
+    async with await _listen(host, ports) as pool:
         yield ActorPool(pool)
+
+
+async def _listen(host: str, ports: int | PortRange) -> Any:
+    """Only listening tells whether a port is free: another worker may share the range."""
+    for port in ports.shuffled() if isinstance(ports, PortRange) else [ports]:
+        try:
+            return await xo.create_actor_pool(
+                f"{host}:{port}", n_process=0, auto_recover=False, enable_internal_addresses=[False]
+            )
+        except OSError as error:
+            if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                message = f"Cannot listen on {host} ({error}). Give an address of this machine."
+                raise VlplatError(message) from error
+            why = os.strerror(error.errno)
+    if isinstance(ports, PortRange):
+        raise VlplatError(
+            f"No port in {ports} is free on {host} ({why}). A worker needs one, and one for each replica. "
+            "Give it a wider --ports."
+        )
+    raise VlplatError(f"Cannot listen on {host}:{ports} ({why}). Give another --actor-port.")
 
 
 class Peer(Generic[Service]):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vlplat import system
+from vlplat.cluster.rpc.ports import PortRange
 from vlplat.cluster.worker.planning import Planner
 from vlplat.cluster.worker.reservations import Reservations
 from vlplat.protocol import settings
@@ -36,6 +37,7 @@ class WorkerContext:
     stall_seconds: float = field(default_factory=settings.stall_timeout)
     drain_seconds: float = field(default_factory=settings.drain_timeout)
     own_launch: Launch | None = None  # of `vlplat serve MODEL`: the operator's, with its log on the terminal
+    ports: PortRange | None = None  # None: any
 
     def __post_init__(self) -> None:
         self.reservations = Reservations()

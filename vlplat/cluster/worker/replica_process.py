@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from vlplat import logs, system
-from vlplat.cluster.replica.notices import ANSWERED, LISTENING
+from vlplat.cluster.replica.notices import ANSWERED, CANNOT_LISTEN, LISTENING
 from vlplat.cluster.replica.service import Replica
 from vlplat.cluster.rpc.actors import LOOPBACK_OF, Peer, PeerGoneError
 from vlplat.cluster.rpc.transport import member_variables
@@ -71,7 +71,7 @@ class ReplicaProcess:
         self._scratch = context.scratch / replica_id  # it is ended by force, so its files are ours to remove
         self._spawning: asyncio.Task[WatchedProcess] | None = None
         self._peer: Peer[Replica] | None = None
-        self._listening, self._awaits_memory = asyncio.Event(), False
+        self._listening, self._why_not_listening, self._awaits_memory = asyncio.Event(), "", False
         self._stop_request: asyncio.Future[ExitReason] = asyncio.get_running_loop().create_future()
         self._lifecycle = asyncio.create_task(self._run_to_exit())
 
@@ -120,7 +120,8 @@ class ReplicaProcess:
         devices = (await self._context.reservations.survey()).devices
         own = {"TMPDIR": str(self._scratch)} | cuda_variables(devices)
         environment = system.python_environment() | _ENVIRONMENT | own | member_variables()
-        command = system.python_module(Replica.__module__, self._context.host, self._id)
+        ports = [str(self._context.ports)] if self._context.ports else []
+        command = system.python_module(Replica.__module__, self._context.host, self._id, *ports)
         process = WatchedProcess(self._on_notice, self._on_output)
         # Shielded, because a cancelled start can leave a process that nobody knows of.
         self._spawning = asyncio.create_task(process.start(command, environment))
@@ -166,7 +167,8 @@ class ReplicaProcess:
 
     async def _load(self, parts: Parts, process: WatchedProcess) -> None:
         await self._listening.wait()
-        assert self._peer
+        if not self._peer:
+            raise launch_error(self._why_not_listening)
         context, call = self._context, self._peer.call
         try:
             footprint = await call(
@@ -256,11 +258,14 @@ class ReplicaProcess:
         return cause, message
 
     def _on_notice(self, line: str) -> None:
-        word, _, port = line.partition(" ")
+        word, _, rest = line.partition(" ")
         if word == LISTENING:
             host = self._context.host
-            self._peer = Peer(f"{LOOPBACK_OF.get(host, host)}:{port}", self._id)
-            self._update(address=f"{self._context.advertised}:{port}")
+            self._peer = Peer(f"{LOOPBACK_OF.get(host, host)}:{rest}", self._id)
+            self._update(address=f"{self._context.advertised}:{rest}")
+            self._listening.set()
+        elif word == CANNOT_LISTEN:
+            self._why_not_listening = rest
             self._listening.set()
         elif word == ANSWERED:
             self._update(answered=True)
