@@ -31,6 +31,7 @@ from vlplat.gateway.access import Access
 from vlplat.gateway.app import create_app
 from vlplat.gateway.cors import with_cors
 from vlplat.gateway.monitoring.log_writer import log_in_background, open_terminal
+from vlplat.gateway.monitoring.usage_reporter import UsageReporter
 from vlplat.gateway.routes.operations import RpcEndpoint
 from vlplat.gateway.routing.router import Router
 from vlplat.media.fetch import Fetcher
@@ -76,6 +77,7 @@ class _Process:
         self.parts, self.stopping = AsyncExitStack(), asyncio.Event()
         self.loops: list[asyncio.Task[None]] = []  # if one ends, so does the process
         self.exit_code = 0
+        self.state_folder = settings.home()
 
     def start(self, loop: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self.loops.append(task := asyncio.create_task(loop))
@@ -137,7 +139,9 @@ class _Process:
                 "with `vlplat keys create NAME --role admin`."
             )
         self.parts.callback(self.start(router.table.follow()).cancel)
-        app = create_app(connection, router, fetcher, access, rpc_endpoint, self.stopping.set)
+        usage = UsageReporter(connection, self.state_folder / "usage-journals")
+        self.parts.push_async_callback(usage.close, self.start(usage.run()))
+        app = create_app(connection, router, fetcher, access, usage, rpc_endpoint, self.stopping.set)
         config = uvicorn.Config(
             with_cors(app, http.origins),
             log_config=None,
@@ -192,6 +196,7 @@ async def serve_model(
     open_terminal()
     listener, scratch, is_ready = _listen(http), process.take_scratch("serve"), asyncio.Event()
     store = process.parts.enter_context(_temporary_store(scratch, model.keys))
+    process.state_folder = scratch
     pool, connection, rpc_endpoint = await process.add_supervisor(_LOOPBACK, _LOOPBACK, 0, store)
     context = WorkerContext(_LOOPBACK, _LOOPBACK, scratch, allow_remote_code, own_launch=model.launch)
     await process.add_worker(pool, context, connection)

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
@@ -22,15 +23,19 @@ from vlplat.protocol.chat import (
     Finished,
     InspectedPrompt,
     Message,
+    PromptSize,
     TokenCount,
     Tokenized,
 )
 from vlplat.protocol.errors import as_logged_error
+from vlplat.protocol.limits import count_characters
 from vlplat.protocol.media import ImagePart, MediaFile, Size
 from vlplat.protocol.models import Loaded
 from vlplat.protocol.placement import Plan
 
 logger = logging.getLogger(__name__)
+
+_CHARACTERS_A_TOKEN = 4  # roughly, in English
 
 Prepared = TypeVar("Prepared")
 
@@ -127,6 +132,10 @@ class Backend(ABC, Generic[Prepared]):
     @abstractmethod
     async def prepare(self, request: ChatRequest) -> Prepared:
         """Everything that can refuse a request happens here, before its first event."""
+
+    def prompt_size(self, request: ChatRequest, prepared: Prepared) -> PromptSize:
+        """It is counted as usage if the client leaves. This is an estimate."""
+        return PromptSize(math.ceil(count_characters(request) / _CHARACTERS_A_TOKEN), 0, len(request.media))
 
     @abstractmethod
     def generate(self, prepared: Prepared) -> AsyncGenerator[Delta | Finished, None]:

@@ -30,6 +30,7 @@ from vlplat.protocol.chat import (
     Failed,
     Finished,
     InspectedPrompt,
+    PromptSize,
     TokenCount,
     Tokenized,
 )
@@ -142,6 +143,9 @@ class TorchBackend(Backend[Job]):
             text = len(job.prompt.token_ids) + len(request.generated) - job.prompt.image_tokens
             raise self.inputs.overflow(text, job.answer.seen)
         return job
+
+    def prompt_size(self, request: ChatRequest, job: Job) -> PromptSize:
+        return PromptSize(len(job.prompt.token_ids), job.prompt.image_tokens, len(job.answer.seen))
 
     async def generate(self, job: Job) -> AsyncGenerator[Delta | Finished, None]:
         events, loop = asyncio.Queue[Event](), asyncio.get_running_loop()

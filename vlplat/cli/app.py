@@ -16,6 +16,7 @@ from vlplat.cli.flags import AsJson, Name, Ref, RefFlag, as_path, one_model, wit
 from vlplat.cli.logs import logs
 from vlplat.cli.read.command import read
 from vlplat.cli.terminal import say
+from vlplat.cli.usage.command import usage
 from vlplat.cli.vllm.command import VllmCommand
 from vlplat.protocol.errors import VlplatError
 
@@ -143,7 +144,7 @@ def doctor(as_json: AsJson = False) -> None:
 
 for command in (
     *(launch, plan, chat, manage.list_models, manage.terminate, logs, models, pull, rm, doctor),
-    *(manage.scale, manage.events, manage.shutdown),
+    *(manage.scale, manage.events, usage, manage.shutdown),
     *(servers.serve, servers.supervisor, servers.worker, servers.gateway, servers.token, batch, read, bench),
 ):
     if command in (launch, plan, servers.serve):

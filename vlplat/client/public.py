@@ -17,6 +17,7 @@ from vlplat.protocol.api.downloads import DeletedDownload, Downloads
 from vlplat.protocol.api.inspection import Inspection, Tokenization
 from vlplat.protocol.api.openai import Count
 from vlplat.protocol.api.pooling import Embeddings, Ranking
+from vlplat.protocol.api.usage import DailyUsage
 from vlplat.protocol.api.views import Catalogue, Crash, Health, LogText, ReplicaView, WorkerDevice, WorkerView
 from vlplat.protocol.chat import Loop
 from vlplat.protocol.cluster import ModelEvent
@@ -35,6 +36,7 @@ __all__ = [
     "Conversation",
     "Count",
     "Crash",
+    "DailyUsage",
     "DeletedDownload",
     "Downloads",
     "Embeddings",

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from datetime import date
 from typing import Any
 from urllib.parse import quote
 
@@ -20,6 +21,7 @@ from vlplat.protocol.api.downloads import DeletedDownload, Downloads
 from vlplat.protocol.api.inspection import Detokenization, Inspection, Tokenization
 from vlplat.protocol.api.openai import Count
 from vlplat.protocol.api.pooling import Embeddings, Ranking
+from vlplat.protocol.api.usage import DailyUsage, UsageList
 from vlplat.protocol.api.views import (
     AuthProbe,
     Catalogue,
@@ -272,6 +274,19 @@ class Routes(BaseClient[IsAsync]):
         """The last key goes only with `allow_keyless`."""
         path = f"/v1/keys/{quote(name, safe='').replace('.', '%2E')}"
         yield from self._send(self._request("DELETE", path, allow_keyless=allow_keyless))
+
+    @call
+    def usage(
+        self,
+        *,
+        since: date | str | None = None,
+        until: date | str | None = None,
+        key: str | None = None,
+        model: str | None = None,
+    ) -> Steps[list[DailyUsage]]:
+        """By day in UTC, key and model. Both days are included."""
+        query = {"since": since, "until": until, "key": key, "model": model}
+        return (yield from self._fetch(UsageList, "GET", "/v1/usage", None, **query))["data"]
 
     @call
     def shutdown(self, *, keep: bool = False) -> Steps[int]:

@@ -15,6 +15,7 @@ from vlplat.gateway.errors import handle_errors
 from vlplat.gateway.middleware import RequestMiddleware
 from vlplat.gateway.monitoring.metrics import Metrics
 from vlplat.gateway.monitoring.request_log import RequestLog
+from vlplat.gateway.monitoring.usage_reporter import UsageReporter
 from vlplat.gateway.openai.chat import chat_routes
 from vlplat.gateway.openai.completions import completion_routes
 from vlplat.gateway.openai.inspection import inspection_routes
@@ -28,6 +29,7 @@ from vlplat.gateway.routes.keys import key_routes
 from vlplat.gateway.routes.logs import log_routes
 from vlplat.gateway.routes.models import model_routes
 from vlplat.gateway.routes.operations import RpcEndpoint, operation_routes
+from vlplat.gateway.routes.usage import usage_routes
 from vlplat.gateway.routing.router import Router
 from vlplat.media.fetch import Fetcher
 from vlplat.protocol.keys import KeyRole
@@ -40,18 +42,20 @@ def create_app(
     router: Router,
     fetcher: Fetcher,
     access: Access,
+    usage: UsageReporter,
     rpc_endpoint: RpcEndpoint | None,
     stop: Callable[[], None],
 ) -> FastAPI:
     metrics = Metrics(supervisor, router)
     request_log = RequestLog(metrics)
-    service = ChatService(router, fetcher, metrics)
+    service = ChatService(router, fetcher, metrics, usage)
     groups = [
         *(dialect_routes(service) for dialect_routes in DIALECT_ROUTES),
         inspection_routes(service),
         pooling_routes(service),
         model_routes(supervisor, router),
         key_routes(supervisor, router.table, access),
+        usage_routes(usage, router.table),
         operation_routes(supervisor, router, metrics, rpc_endpoint, stop),
         log_routes(supervisor, router.table, request_log),
         dashboard_routes(),

@@ -22,6 +22,7 @@ from vlplat.gateway.dialect import Dialect, in_own_words
 from vlplat.gateway.errors import error_response
 from vlplat.gateway.monitoring.metrics import Metrics, RequestMetrics
 from vlplat.gateway.monitoring.request_log import RequestRecord
+from vlplat.gateway.monitoring.usage_reporter import UsageReporter
 from vlplat.gateway.outputs import ChoiceOutput, join_deltas
 from vlplat.gateway.routing.relay import Relay
 from vlplat.gateway.routing.router import Router
@@ -54,6 +55,7 @@ class ChatService:
     router: Router
     fetcher: Fetcher
     metrics: Metrics
+    usage: UsageReporter
 
     async def answer(self, request: Request, dialect: type[Dialect]) -> Response:
         return ChatResponse(self, request, await self.read(request, dialect), None)
@@ -92,6 +94,8 @@ class ChatService:
 class CancellableResponse(Response, ABC):
     """Does the work while it watches the socket, so that a client who leaves at any point cancels it."""
 
+    _service: ChatService
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record: RequestRecord = scope["state"]["record"]
         record.outcome = "abandoned"  # until it has another
@@ -103,6 +107,9 @@ class CancellableResponse(Response, ABC):
                 answering.result()
             elif record.outcome == "abandoned":
                 await record.trace.catch_up()
+                if record.outcome == "abandoned":  # it may have ended meanwhile
+                    record.abandon()
+                    self._service.usage.count(record, scope["state"]["caller"])
         finally:
             leaving.cancel()
             answering.cancel()
@@ -125,6 +132,7 @@ class ChatResponse(CancellableResponse):
         self._service, self._dialect, self._counting = service, dialect, counting
         self._id, self._started = request.state.id, time.monotonic()
         self._request_record: RequestRecord = request.state.record
+        self._caller = request.state.caller
         self._budget = ByteBudget(request.state.reservation.take)
         self._events: BatchQueue[tuple[int, Event]] = BatchQueue()  # each beside its choice's index
         self._deltas: defaultdict[int, list[Delta]] = defaultdict(list)
@@ -148,7 +156,10 @@ class ChatResponse(CancellableResponse):
                         if self._dialect.is_streamed:
                             return await self._stream(send)
                         reply = await self._collect()
-                await Response(json.dumps(reply), media_type="application/json")(scope, receive, send)
+                response = Response(json.dumps(reply), media_type="application/json")
+            if not self._counting:
+                await self._service.usage.count_before_reply(self._request_record, self._caller)
+            await response(scope, receive, send)
         except Exception as error:  # noqa: BLE001 (the client is told)
             await error_response(self._failure(error), scope)(scope, receive, send)
         finally:
@@ -182,7 +193,12 @@ class ChatResponse(CancellableResponse):
             record.observe(index, event, shares_prompt=index % sharing > 0)
 
         router, deliver = self._service.router, self._events.put
-        return Relay(router, route, request, n, is_streamed, deliver, observe, record.trace)
+        relay = Relay(router, route, request, n, is_streamed, deliver, observe, record.trace)
+        relay.on_accepted = lambda sizes: record.accept(
+            {i: own for i, own in sizes.items() if i % sharing == 0}
+        )
+        record.model = route.info.id
+        return relay
 
     async def _count(
         self, relay: Relay, route: Route, ask: AskReplica[Result], encode: EncodeResult[Result]
@@ -232,6 +248,7 @@ class ChatResponse(CancellableResponse):
                     events = await self._events.take()
                     text = "" if events else ": keep-alive\n\n"
             text += dialect.stream_end(self._outputs)
+            await self._service.usage.count_before_reply(self._request_record, self._caller)
         except Exception as error:  # noqa: BLE001 (the client is told)
             text += dialect.stream_error(self._failure(error))
         await send({"type": "http.response.body", "body": text.encode()})

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.media import MediaPart, Seen
@@ -230,6 +230,14 @@ class TokenCount:
     @property
     def image_tokens(self) -> int:
         return sum(view.tokens for view in self.seen)
+
+
+class PromptSize(NamedTuple):
+    """Told as a request is accepted, since one that is abandoned has no `Finished`."""
+
+    tokens: int
+    image_tokens: int
+    images: int
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from vlplat.models.prompt.chat_template import ChatTemplate
 from vlplat.models.prompt.video import VideoFormat
 from vlplat.placement.limits import IMAGE_THREADS
 from vlplat.protocol import features
-from vlplat.protocol.chat import ChatRequest, Delta, Finished, Json, TokenCount, Tokenized
+from vlplat.protocol.chat import ChatRequest, Delta, Finished, Json, PromptSize, TokenCount, Tokenized
 from vlplat.protocol.errors import VlplatError, launch_error
 from vlplat.protocol.limits import check_characters
 from vlplat.protocol.media import MediaFile, Seen
@@ -136,6 +136,12 @@ class ExternalBackend(Backend[PreparedRequest], EngineDialect):
         if (room := context - tokens) < 1:
             raise self._inputs.overflow(tokens - image_tokens, prepared.seen)
         return replace(prepared, request=replace(request, max_tokens=min(request.max_tokens or room, room)))
+
+    def prompt_size(self, request: ChatRequest, prepared: PreparedRequest) -> PromptSize:
+        """The text is estimated: only the engine can count it, in a second pass over the images."""
+        image_tokens = sum(view.tokens for view in prepared.seen)
+        text_tokens = super().prompt_size(request, prepared).tokens
+        return PromptSize(text_tokens + image_tokens, image_tokens, len(prepared.seen))
 
     async def generate(self, prepared: PreparedRequest) -> AsyncGenerator[Delta | Finished, None]:
         request, written = prepared.request, prepared.written

@@ -34,6 +34,7 @@ from vlplat.protocol.chat import (
     Events,
     Finished,
     InspectedPrompt,
+    PromptSize,
     TokenCount,
     Tokenized,
 )
@@ -187,11 +188,11 @@ class Replica:
 
     async def submit(
         self, reader_id: str, request: ChatRequest, choices: Sequence[ChoiceState], is_new: bool
-    ) -> None:
+    ) -> list[PromptSize]:
         """All its choices start, or none does."""
         ids = [choice.id for choice in choices]
 
-        async def work() -> None:
+        async def work() -> list[PromptSize]:
             self._clocks |= {id_: start_clock(id_, self._backend.times_encoding) for id_ in ids}
             await self._admission.enter(ids)
             for id_ in ids:
@@ -201,12 +202,15 @@ class Replica:
                 await self._timed(choice.id, self._backend.prepare(choice.own_request(checked)))
                 for choice in choices
             ]
+            requests = (choice.own_request(checked) for choice in choices)
+            sizes = list(map(self._backend.prompt_size, requests, prepared))
             for choice_id, own in zip(ids, prepared, strict=True):
                 self._generating.add(choice_id)
                 clock_of(choice_id).enter("prefill")  # a backend with a queue knows better
                 self._backend.submit(choice_id, own)
+            return sizes
 
-        await self._admit(reader_id, ids, work, is_new)
+        return await self._admit(reader_id, ids, work, is_new)
 
     async def pull(self, reader_id: str) -> tuple[bytes, int]:
         """With how many choices it has from all gateways. xoscar would pickle each event apart, slowly."""

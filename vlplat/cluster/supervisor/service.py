@@ -20,6 +20,8 @@ from vlplat.cluster.supervisor.routes import RoutePublisher
 from vlplat.cluster.supervisor.state import ClusterState
 from vlplat.cluster.supervisor.store import Store
 from vlplat.cluster.supervisor.writer import StoreWriter
+from vlplat.cluster.usage.collector import UsageCollector
+from vlplat.cluster.usage.counts import UsageFilter, UsageReport
 from vlplat.cluster.waiting import AwakeClock, Notifier
 from vlplat.cluster.worker.inventory import describe_catalogue
 from vlplat.cluster.worker.service import Worker
@@ -54,6 +56,7 @@ class Supervisor:
         self._peers: dict[str, Peer[Worker]] = {}
         self._stale, self._reconciled = asyncio.Event(), Notifier()
         self._keyring, self._is_temporary = Keyring(store), store.is_temporary
+        self._usage = UsageCollector(store.path.with_name("usage.db"))
         if self._keyring.has_lost_keys:
             logger.error("%s The file is %s.", KEYS_LOST, store.path)
         self._publish_keys()
@@ -212,6 +215,15 @@ class Supervisor:
         async with self._writer.locked():
             await self._writer.write(lambda: self._keyring.revoke(name, allow_keyless))
             self._publish_keys()
+
+    async def add_usage(self, report: UsageReport) -> bool:
+        return await self._usage.add(report)
+
+    async def wait_until_usage_is_due(self, journal_id: str) -> None:
+        await self._usage.wait_until_due(journal_id)
+
+    async def usage(self, wanted: UsageFilter, journal_id: str) -> str:
+        return await self._usage.read_json(wanted, journal_id)
 
     async def workers(self) -> list[dict[str, Any]]:
         return [

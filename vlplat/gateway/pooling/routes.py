@@ -67,13 +67,14 @@ class PoolingResponse(CancellableResponse):
             async with router.admit(
                 name, AT_ONCE if body.per_page else min(AT_ONCE, len(self._items))
             ) as route:
-                name = route.info.id
+                name = record.model = route.info.id
                 if route.info.task:  # the replica checks too, but only once the files are fetched
                     features.check_task(name, route.info.task, body.task)
                 metrics = RequestMetrics(self._service.metrics, name, self._started)
                 batch = PoolingBatch(router, route, metrics, record)
                 reply = await self._reply(batch)
             outcome = record.outcome = "stop"
+            await self._service.usage.count_before_reply(record, scope["state"]["caller"])
             await Response(reply, media_type="application/json")(scope, receive, send)
         except Exception as error:  # noqa: BLE001 (the client is told)
             outcome = (refusal := as_logged_error(error, "The request", self._id)).code

@@ -15,7 +15,7 @@ from vlplat.gateway.routing.affinity import cache_keys
 from vlplat.gateway.routing.channel import Channel, ReplicaConnection
 from vlplat.gateway.routing.router import WAIT_SECONDS, Router
 from vlplat.gateway.routing.trace import RequestTrace
-from vlplat.protocol.chat import ChatRequest, ChoiceState, Delta, Event, Failed, Finished, Token
+from vlplat.protocol.chat import ChatRequest, ChoiceState, Delta, Event, Failed, Finished, PromptSize, Token
 from vlplat.protocol.cluster import Route
 from vlplat.protocol.errors import VlplatError, as_logged_error
 
@@ -51,6 +51,7 @@ class Relay:
         trace: RequestTrace,
     ) -> None:
         self.deaths = 0
+        self.on_accepted: Callable[[dict[int, PromptSize]], None] = lambda _: None  # by choice
         self._router, self._route, self._request, self._is_streamed = router, route, request, is_streamed
         self._deliver, self._observe, self._trace = deliver, observe, trace
         self._unfinished = {index: _Progress() for index in range(n)}
@@ -97,7 +98,9 @@ class Relay:
 
     async def _submit(self, channel: Channel) -> None:
         try:
-            await channel.call(Replica.submit, self._request, list(self._choices.values()), self._is_new)
+            choices = list(self._choices.values())
+            sizes = await channel.call(Replica.submit, self._request, choices, self._is_new)
+            self.on_accepted({own.index: size for own, size in zip(choices, sizes, strict=True)})
             if not channel.has_begun:  # until the replica says more, which it never does if it is lost
                 self._trace.clock.enter("waiting")
             channel.has_begun = True
