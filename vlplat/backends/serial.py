@@ -2,7 +2,6 @@
 
 import logging
 from abc import abstractmethod
-from functools import partial
 
 import torch
 
@@ -11,6 +10,7 @@ from vlplat.backends.config import ModelConfig
 from vlplat.backends.devices import hardware
 from vlplat.backends.inputs.processor import Job
 from vlplat.backends.torch_backend import TorchBackend
+from vlplat.fairness import FairQueue
 from vlplat.protocol.chat import Failed
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class SerialBackend(TorchBackend):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self._jobs: dict[str, Job] = {}  # queued or running; an abort takes its job out
-        self._running = ""
+        self._running, self._queue = "", FairQueue[str]()
 
     @abstractmethod
     def _generate(self, job: Job) -> None:
@@ -35,7 +35,8 @@ class SerialBackend(TorchBackend):
     def submit(self, request_id: str, job: Job) -> None:
         job.answer.clock.enter("waiting")
         self._jobs[request_id] = job
-        self.inbox.put(partial(self._run, request_id))
+        self._queue.put(job.request.key_id, request_id)
+        self.inbox.put(self._run_next)
 
     def abort(self, request_id: str) -> None:
         self._jobs.pop(request_id, None)
@@ -63,7 +64,8 @@ class SerialBackend(TorchBackend):
         for command in iter(self.inbox.get, None):
             command()
 
-    def _run(self, request_id: str) -> None:
+    def _run_next(self) -> None:
+        key_id, request_id = self._queue.take()
         hardware.use_all_cores()
         self._running = request_id
         try:
@@ -77,4 +79,5 @@ class SerialBackend(TorchBackend):
             hardware.stop_if_gpu_lost()
             self.send([(request_id, Failed(hardware.describe_failure(error, "Generating")))])
         self._jobs.pop(request_id, None)
+        self._queue.finish(key_id)
         self._running = ""

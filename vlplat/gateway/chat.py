@@ -146,8 +146,10 @@ class ChatResponse(CancellableResponse):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with self._service.router.admit(self._dialect.model, self._dialect.n) as route:
-                request = await self._translate()
+            async with self._service.router.admit(
+                self._dialect.model, self._caller.id, self._dialect.n
+            ) as route:
+                request = replace(await self._translate(), key_id=self._caller.id)
                 relay = self._relay = self._relay_for(route, request)
                 if self._counting:
                     reply = await self._count(relay, route, *self._counting)

@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 from cachetools import LRUCache
 
 from vlplat import system
+from vlplat.fairness import FairThreadPool
 from vlplat.media.reader import TextOfPage, UndecodableError
 from vlplat.protocol import formats, limits
 from vlplat.protocol.errors import VlplatError
@@ -101,9 +102,9 @@ class DecoderPool:
     ) -> None:
         """`on_wait` is called while a decoder works, which the deadline bounds."""
         self._size, self._deadline, self._on_wait = size, deadline, on_wait
-        self._small = ThreadPoolExecutor(size, "image", start_thread)
-        self._large = ThreadPoolExecutor(size, "large-image", start_thread)
-        self._slow = ThreadPoolExecutor(size, "slow-image", start_thread)
+        self._small = FairThreadPool(size, "image", start_thread)
+        self._large = FairThreadPool(size, "large-image", start_thread)
+        self._slow = FairThreadPool(size, "slow-image", start_thread)
         self._lock = threading.Lock()
         self._idle: list[_Decoder] = []
         self._slow_tasks = 0

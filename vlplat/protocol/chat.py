@@ -118,6 +118,7 @@ class ChatRequest:
     add_generation_prompt: bool = True  # false only where it is tokenised, and not answered
     raw: RawPrompts | None = None  # only then can max_tokens be 0
     prediction: str = ""  # of the answer. It is only drafted from, so a backend may ignore it.
+    key_id: str = ""  # of its API key. Waiting requests take turns by it.
 
     @property
     def needs_prompt_logprobs(self) -> bool:

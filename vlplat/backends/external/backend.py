@@ -18,6 +18,7 @@ from vlplat.backends.external.server import Command, EngineServer
 from vlplat.backends.inputs.media_items import MediaItem
 from vlplat.backends.inputs.validator import InputValidator
 from vlplat.backends.stages import clock_of
+from vlplat.fairness import FairSemaphore
 from vlplat.media.decoder_pool import DecoderPool
 from vlplat.models.prompt.chat_template import ChatTemplate
 from vlplat.models.prompt.video import VideoFormat
@@ -90,7 +91,7 @@ class ExternalBackend(Backend[PreparedRequest], EngineDialect):
         self._images = EngineImages(decoders, self._count_image, plan.pixel_cache_bytes)
         self._inputs = InputValidator(self.config, self.footprint, plan, decoders)
         self._inputs.least_tokens = self._images.least_tokens()
-        self._slots = asyncio.Semaphore(self.requests_at_once(plan))
+        self._slots = FairSemaphore(self.requests_at_once(plan))
 
     async def warm_up(self) -> None:
         try:
@@ -152,7 +153,7 @@ class ExternalBackend(Backend[PreparedRequest], EngineDialect):
             written.reasons, request.top_logprobs, prepared.seen, hidden, markers, guard_after
         )
         (clock := clock_of(request.id)).enter("waiting")
-        async with self._slots:
+        async with self._slots.slot(request.key_id):
             clock.enter("preprocessing")
             body = await self._prompt(prepared) | written.answer_fields
             clock.enter("prefill")

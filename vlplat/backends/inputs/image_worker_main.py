@@ -15,6 +15,7 @@ from vlplat.backends.config import ModelConfig
 from vlplat.backends.devices import hardware
 from vlplat.backends.inputs.messages import receive_message, send_message
 from vlplat.backends.inputs.preprocessor import Preprocessed, Preprocessor
+from vlplat.fairness import current_key
 from vlplat.media.decoder_pool import DecoderPool
 from vlplat.protocol.errors import VlplatError, as_error
 
@@ -49,11 +50,12 @@ def _serve(channel: socket.socket) -> None:
             if unwanted := tasks.get(task):
                 unwanted.cancel()
             continue
-        requests = []
-        for kind, data, digest, param, at in asked[0]:
+        (files, image_options, key_id), requests = asked, []
+        for kind, data, digest, param, at in files:
             held = held if data is None else data
             requests.append((kind(held, digest, param), at))
-        tasks[task] = preprocessor.submit(requests, asked[1])
+        current_key.set(key_id)
+        tasks[task] = preprocessor.submit(requests, image_options)
         tasks[task].add_done_callback(partial(reply, task))
 
 

@@ -21,6 +21,7 @@ from vlplat.backends.config import ModelConfig
 from vlplat.backends.devices import hardware
 from vlplat.backends.inputs.messages import receive_message, send_message
 from vlplat.backends.inputs.preprocessor import ImageOptions, Preprocessed
+from vlplat.fairness import current_key
 from vlplat.media.decoder_pool import DecodeRequest
 from vlplat.protocol.errors import VlplatError
 
@@ -37,6 +38,7 @@ class _ImageTask:
     requests: Sequence[DecodeRequest]
     options: ImageOptions
     outcome: Future[Preprocessed] = field(default_factory=Future)
+    key_id: str = field(default_factory=current_key.get)
     is_retried: bool = False
 
     def settle(self, result: Preprocessed | Exception) -> None:
@@ -86,7 +88,7 @@ class _ImageWorker:
             if not self.tasks:
                 self._heard_at = time.monotonic()
             self.tasks[number := next(self._ids)] = task
-            self._send((number, (files, task.options)))
+            self._send((number, (files, task.options, task.key_id)))
         task.outcome.add_done_callback(lambda _: self._forget(number))
         return True
 

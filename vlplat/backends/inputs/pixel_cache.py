@@ -3,10 +3,12 @@
 import asyncio
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from vlplat.fairness import current_key, in_turn
 from vlplat.models.prompt.builder import Tensors
 from vlplat.placement.limits import USUAL_PIXEL_SHARE
 
@@ -19,6 +21,7 @@ class PixelReservation:
     """One request's room. It takes all at once, so that no two fill the cache with half of their images."""
 
     size: int  # in bytes, as estimated
+    key_id: str = field(default_factory=current_key.get)
     unfilled: int = 0
     pinned: dict[str, int] = field(default_factory=dict)  # the bytes of each image that it has in the cache
     has_overtaken: bool = False
@@ -104,7 +107,7 @@ class PixelCache:
                 self._lock.release()
 
     def _grant(self) -> None:
-        """In the order of arrival. Those that overtake have room of their own, so they delay nobody."""
+        """In turn. The small overtake, as does a key with no room, in room of their own: they delay nobody."""
         self._holders = {holder for holder in self._holders if holder.held}
         usual = int(self._capacity * USUAL_PIXEL_SHARE)
         rooms = {False: usual, True: self._capacity - usual}  # by whether they are for overtaking
@@ -114,15 +117,19 @@ class PixelCache:
         }
         largest = max((holder.size for holder in self._holders), default=0)
         left: list[PixelReservation] = []
-        for waiter in (waiter for waiter in self._waiters if not waiter.is_released):
+        holding = Counter(holder.key_id for holder in self._holders)
+        waiters = (waiter for waiter in self._waiters if not waiter.is_released)
+        for waiter in in_turn(waiters, lambda key_id: (holding[key_id], 0)):
             overtakes = bool(left) or min(waiter.size, usual) > free[False]
             needed = min(waiter.size, rooms[overtakes])
-            if needed > free[overtakes] or (overtakes and _SMALLER * waiter.size > largest):
+            may_overtake = _SMALLER * waiter.size <= largest or not holding[waiter.key_id]
+            if needed > free[overtakes] or (overtakes and not may_overtake):
                 left.append(waiter)
             else:
                 waiter.unfilled, waiter.has_overtaken = needed, overtakes
                 free[overtakes] -= needed
                 self._holders.add(waiter)
+                holding[waiter.key_id] += 1
                 self._changed_at = time.monotonic()
                 waiter.granted.set_result(None)
             largest = max(largest, waiter.size)

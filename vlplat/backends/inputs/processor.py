@@ -4,7 +4,6 @@ import asyncio
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakValueDictionary
@@ -25,6 +24,7 @@ from vlplat.backends.inputs.preprocessor import Preprocessor
 from vlplat.backends.inputs.validator import InputValidator
 from vlplat.backends.outputs.processor import OutputProcessor
 from vlplat.backends.sampling.grammar import Grammars
+from vlplat.fairness import FairThreadPool
 from vlplat.media.decoder_pool import DecoderPool
 from vlplat.models.prompt.builder import SLICE_CHARACTERS, Prompt, PromptBuilder, PromptImage
 from vlplat.models.prompt.output_format import OutputFormat
@@ -82,8 +82,8 @@ class InputProcessor(InputValidator):
         self._image_load, self._itemsize = footprint.image, dtype.itemsize
         self._token_pixels = prompt_builder.family.side_step(prompt_builder.checkpoint) ** 2
         # So that a short prompt never waits behind a long one, or a schema.
-        self._light_threads = ThreadPoolExecutor(2, "prompt", hardware.use_one_core)
-        self._heavy_threads = ThreadPoolExecutor(2, "long-prompt", hardware.use_one_core)
+        self._light_threads = FairThreadPool(2, "prompt", hardware.use_one_core)
+        self._heavy_threads = FairThreadPool(2, "long-prompt", hardware.use_one_core)
         self._drafts = (
             DraftSources(prompt_builder.tokenizer, prompt_builder.vocabulary, decoders)
             if speculates

@@ -31,6 +31,7 @@ class Request:
             spans,
             partial(spec.base_stretch, len(prompt.token_ids)),
             len(prompt.token_ids),
+            job.request.key_id,
         )
         # Held from encoding until prefill ends, so that eviction from the encoder cache cannot undo them.
         self.features: dict[str, torch.Tensor] = {}

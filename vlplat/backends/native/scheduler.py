@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from vlplat.backends.native.cache_manager import CacheManager, Prefix
 from vlplat.backends.native.sequence import ImageSpan, Sequence
+from vlplat.fairness import Turns, in_turn
 
 SHORTER = 4  # work that is so many times smaller goes first
 MOST_OVERTAKINGS = 64  # of the head of the queue, which so cannot wait for ever
@@ -36,7 +37,10 @@ class SchedulerOutput:
 
 
 class Scheduler:
-    """First come, first served, but a much shorter prompt goes first, and none waits for another's images."""
+    """Keys take turns, and each key's requests come in order.
+
+    But a much shorter prompt goes first, and none waits for another's images.
+    """
 
     def __init__(
         self,
@@ -53,15 +57,21 @@ class Scheduler:
         self._most_tokens = token_budget
         self._has_features = has_features
         self._favours_fewest = False
+        self._turns, self._is_in_order, self._has_several_keys = Turns(), True, False
         # Looking for room walks a whole prompt, and is in vain until blocks are freed or a prompt fills some.
         self._lack_room: set[Sequence] = set()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
+        self._is_in_order = False
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.cache.release(sequence)
+        if sequence in self.running:
+            self._stop(sequence)
+        else:
+            self.waiting.remove(sequence)
+            self.cache.release(sequence)
+        self._is_in_order = False
         self._lack_room.clear()
 
     def encoding_began(self) -> None:
@@ -71,10 +81,13 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput:
         step = SchedulerOutput()
         self._make_room(step)
+        self._order_waiting()
         # Where a slow device has had its budget lowered, streams still leave half of that to prompts.
         budget = min(self._most_tokens, max(self.token_budget, len(self.running) + self.token_budget // 2))
         may_admit = self.waiting and not step.preempted and len(self.running) < self._max_running
         is_overtaking = self._admit(step, budget) if may_admit else False
+        if self._has_several_keys:
+            self._encode_ahead(step)
         self._share_out(step, max(budget, len(self.running)), is_overtaking)
         # A window frees blocks as it moves.
         if (
@@ -98,11 +111,23 @@ class Scheduler:
         """The newest gives way. The pool holds a full context, so the oldest always gets through."""
         for sequence in list(self.running):
             while sequence not in step.preempted and not self.cache.grow(sequence, self._most_tokens):
-                newest = self.running.pop()
-                self.cache.release(newest)
+                self._stop(newest := self.running[-1])
                 self.waiting.insert(0, newest)
                 step.preempted.append(newest)
                 self.preemptions += 1
+
+    def _order_waiting(self) -> None:
+        if not self._is_in_order:
+            self._is_in_order, self._has_several_keys = True, len({s.key_id for s in self.waiting}) > 1
+            if self._has_several_keys:
+                self.waiting = in_turn(self.waiting, self._turns.rank)
+
+    def _encode_ahead(self, step: SchedulerOutput) -> None:
+        """For the next in turn, or each free place would go to another key while its images are encoded."""
+        if self.waiting and all(sequence is not self.waiting[0] for sequence, _ in step.encode):
+            head = self.waiting[0]
+            if head.images:
+                self._has_images(step, head, len(head.tokens) - self._expected_tokens(head))
 
     def _admit(self, step: SchedulerOutput, budget: int) -> bool:
         """In turn while the step has tokens to spare, and then short prompts alone. Says whether any was."""
@@ -113,15 +138,17 @@ class Scheduler:
             is_head_due = head and head.overtaken >= MOST_OVERTAKINGS
             if len(self.running) >= self._max_running or spare_for_short <= 0 or is_head_due:
                 break
-            in_turn = spare > 0 and head is None
-            may_start = in_turn or SHORTER * self._expected_tokens(sequence) <= longest
+            is_due = spare > 0 and head is None
+            if head and self._turns.running[sequence.key_id] > self._turns.running[head.key_id]:
+                continue  # however short, it would take the room that another key is waiting for
+            may_start = is_due or SHORTER * self._expected_tokens(sequence) <= longest
             if not may_start or (prefix := self._prefix_if_room(sequence)) is None:
                 head, longest = head or sequence, max(longest, self._expected_tokens(sequence))
             elif self._has_images(step, sequence, len(prefix.blocks) * self.cache.block_size):
                 self._start(sequence, prefix)
                 step.started.append(sequence)
                 spare, longest = spare - sequence.remaining, max(longest, sequence.remaining)
-                spare_for_short -= 0 if in_turn else sequence.remaining
+                spare_for_short -= 0 if is_due else sequence.remaining
                 if head:
                     head.overtaken += 1
         if self._favours_fewest:
@@ -185,9 +212,17 @@ class Scheduler:
     def _start(self, sequence: Sequence, prefix: Prefix) -> None:
         self.waiting.remove(sequence)
         self.running.append(sequence)
+        self._turns.start(sequence.key_id)
+        self._is_in_order = False
         self.cache.admit(sequence, prefix, self._most_tokens)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.cache.release(sequence)
+        self._turns.finish(sequence.key_id)
+        self._is_in_order = False
 
 
 def _to_encode(sequence: Sequence, first: ImageSpan) -> int:

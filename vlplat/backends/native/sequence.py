@@ -29,6 +29,7 @@ class Sequence:
     images: tuple[ImageSpan, ...] = ()  # in order
     base_stretch: Callable[[int], float] = lambda _: 1.0  # of RoPE, for the token at an index
     prompt_tokens: int = 0
+    key_id: str = ""
     snapshots: tuple[int, ...] = ()  # where a recurrent state is to be kept, in order
     whole_spans: tuple[tuple[int, int], ...] = ()  # of tokens that see each other, and so run together
     computed: int = 0  # how many tokens the cache holds

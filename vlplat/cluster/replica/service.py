@@ -8,12 +8,13 @@ import math
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from vlplat import logs, system
+from vlplat import fairness, logs, system
 from vlplat.backends import Backend, ModelConfig, heartbeat
 from vlplat.backends.inputs.defaults import with_launch_defaults
 from vlplat.backends.selection import create_backend
@@ -62,6 +63,7 @@ class Replica:
         self._admitting: dict[str, asyncio.Task[Any]] = {}
         self._preparing: dict[str, float] = {}  # since when
         self._generating: set[str] = set()
+        self._key_ids: dict[str, str] = {}  # of all that are open
         self._clocks: dict[str, StageClock] = {}
         self._draining, self._completed = False, 0
         self._used_at = time.monotonic()
@@ -139,7 +141,7 @@ class Replica:
 
     async def isolate(self, reader_id: str, ids: Sequence[str]) -> None:
         """Returns once the request would run alone. It then holds the replica until it ends."""
-        await self._admit(reader_id, ids, lambda: self._admission.clear_for(ids), is_new=False)
+        await self._admit(reader_id, ids, "", lambda: self._admission.clear_for(ids), is_new=False)
 
     async def count(
         self, reader_id: str, request: ChatRequest, thumbnail_side: int, is_new: bool
@@ -157,14 +159,14 @@ class Replica:
             self._close(request.id)
             return replace(count, seen=tuple(seen))
 
-        return await self._admit(reader_id, [request.id], work, is_new)
+        return await self._admit(reader_id, [request.id], request.key_id, work, is_new)
 
     async def inspect(
         self, reader_id: str, request: ChatRequest, with_pngs: bool, is_new: bool
     ) -> InspectedPrompt:
         self._check_route(features.INSPECT, "/v1/chat/inspect")
         return await self._query(
-            reader_id, request.id, lambda: self._backend.inspect(self._checked(request), with_pngs), is_new
+            reader_id, request, lambda: self._backend.inspect(self._checked(request), with_pngs), is_new
         )
 
     async def tokenize(
@@ -178,13 +180,13 @@ class Replica:
         def work() -> Awaitable[Tokenized]:
             return self._backend.tokenize(request if request.raw else self._checked(request), with_strs)
 
-        return await self._query(reader_id, request.id, work, is_new)
+        return await self._query(reader_id, request, work, is_new)
 
     async def detokenize(
         self, reader_id: str, request: ChatRequest, token_ids: list[int], is_new: bool
     ) -> str:
         self._check_route(features.TOKENIZE, "/detokenize")
-        return await self._query(reader_id, request.id, lambda: self._backend.detokenize(token_ids), is_new)
+        return await self._query(reader_id, request, lambda: self._backend.detokenize(token_ids), is_new)
 
     async def submit(
         self, reader_id: str, request: ChatRequest, choices: Sequence[ChoiceState], is_new: bool
@@ -210,7 +212,7 @@ class Replica:
                 self._backend.submit(choice_id, own)
             return sizes
 
-        return await self._admit(reader_id, ids, work, is_new)
+        return await self._admit(reader_id, ids, request.key_id, work, is_new)
 
     async def pull(self, reader_id: str) -> tuple[bytes, int]:
         """With how many choices it has from all gateways. xoscar would pickle each event apart, slowly."""
@@ -232,16 +234,20 @@ class Replica:
         self,
         reader_id: str,
         ids: Sequence[str],
+        key_id: str,
         work: Callable[[], Coroutine[Any, Any, Result]],
         is_new: bool,
     ) -> Result:
         config = self._backend.config
-        if is_new and self._event_queue.open_count >= config.options.max_queue:
+        is_full = is_new and self._event_queue.open_count >= (places := config.options.max_queue)
+        if is_full and not fairness.has_room(Counter(self._key_ids.values()), key_id, 1, places):
             raise overloaded(config.name)
         if self._draining and not self._event_queue.is_open(ids[0]):
             raise VlplatError("It is draining.", 503, MOVE_ON)
+        fairness.current_key.set(key_id)
         task = asyncio.create_task(work())
         for id_ in ids:
+            self._key_ids[id_] = key_id
             self._event_queue.open(reader_id, id_)
             self._admitting[id_] = task
         await asyncio.wait([task])
@@ -255,17 +261,17 @@ class Replica:
         return task.result()
 
     async def _query(
-        self, reader_id: str, request_id: str, ask: Callable[[], Awaitable[Result]], is_new: bool
+        self, reader_id: str, request: ChatRequest, ask: Callable[[], Awaitable[Result]], is_new: bool
     ) -> Result:
         """For a call that generates nothing."""
 
         async def work() -> Result:
-            await self._admission.enter([request_id])
-            result = await self._timed(request_id, ask())
-            self._close(request_id)
+            await self._admission.enter([request.id])
+            result = await self._timed(request.id, ask())
+            self._close(request.id)
             return result
 
-        return await self._admit(reader_id, [request_id], work, is_new)
+        return await self._admit(reader_id, [request.id], request.key_id, work, is_new)
 
     def _check_route(self, feature: str, route: str) -> None:
         features.check_route(self._backend.footprint.backend, self._backend.supports, feature, route)
@@ -297,6 +303,7 @@ class Replica:
         self._event_queue.close(request_id)
         self._generating.discard(request_id)
         self._clocks.pop(request_id, None)
+        self._key_ids.pop(request_id, None)
         self._admission.leave(request_id)
         self._used_at = time.monotonic()
 

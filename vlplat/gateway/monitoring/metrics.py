@@ -84,7 +84,7 @@ class Metrics:
         queue = GaugeMetricFamily("vlplat_open_requests", "Requests at this gateway", labels=["model"])
         ready = GaugeMetricFamily("vlplat_ready_replicas", "Replicas that take requests", labels=["model"])
         for name, route in self._router.table.routes.items():
-            queue.add_metric([name], self._router.open[name])
+            queue.add_metric([name], sum(self._router.open.get(name, {}).values()))
             ready.add_metric([name], len(route.replicas))
         yield from (queue, ready)
 

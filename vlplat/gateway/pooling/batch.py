@@ -38,7 +38,7 @@ class PoolingJob:
 
 
 async def translate_items(
-    body: PoolingBody, items: Sequence[PoolingItem], request_id: str, fetch: Fetch
+    body: PoolingBody, items: Sequence[PoolingItem], request_id: str, key_id: str, fetch: Fetch
 ) -> list[PoolingJob]:
     """As one chat's messages, so that the files are fetched together and a query's only once."""
     distinct: dict[int, tuple[str, PlacedParts]] = {id(own): own for item in items for own in item.messages}
@@ -61,7 +61,9 @@ async def translate_items(
 
     def job(index: int, item: PoolingItem) -> PoolingJob:
         own = tuple(messages[id(message)] for message in item.messages)
-        request = replace(whole, id=f"{request_id}-{index}", messages=own, pooling=item.pooling)
+        request = replace(
+            whole, id=f"{request_id}-{index}", messages=own, pooling=item.pooling, key_id=key_id
+        )
         return PoolingJob(index, item.param, request)
 
     return [job(index, item) for index, item in enumerate(items)]

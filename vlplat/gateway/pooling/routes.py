@@ -58,6 +58,7 @@ class PoolingResponse(CancellableResponse):
         super().__init__()
         self._service, self._body, self._items = service, body, body.items()
         self._id, self._started = request.state.id, time.monotonic()
+        self._key_id: str = request.state.caller.id
         self._fetch = partial(fetch_files, service.fetcher, ByteBudget(request.state.reservation.take))
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,7 +66,7 @@ class PoolingResponse(CancellableResponse):
         name, batch, record = body.model, None, scope["state"]["record"]
         try:
             async with router.admit(
-                name, AT_ONCE if body.per_page else min(AT_ONCE, len(self._items))
+                name, self._key_id, AT_ONCE if body.per_page else min(AT_ONCE, len(self._items))
             ) as route:
                 name = record.model = route.info.id
                 if route.info.task:  # the replica checks too, but only once the files are fetched
@@ -86,7 +87,7 @@ class PoolingResponse(CancellableResponse):
 
     async def _reply(self, batch: PoolingBatch) -> str:
         body = self._body
-        jobs = await translate_items(body, self._items, self._id, self._fetch)
+        jobs = await translate_items(body, self._items, self._id, self._key_id, self._fetch)
         if body.per_page:
             jobs = await batch.by_page(jobs)
         results = list(zip(jobs, await batch.run(jobs), strict=True))

@@ -9,6 +9,7 @@ from vlplat.cluster.replica.service import Replica
 from vlplat.cluster.rpc.actors import Peer, PeerGoneError
 from vlplat.cluster.supervisor.connection import SupervisorConnection
 from vlplat.cluster.supervisor.service import Supervisor
+from vlplat.fairness import has_room
 from vlplat.gateway.routing.affinity import Affinity
 from vlplat.gateway.routing.channel import ReplicaConnection
 from vlplat.gateway.routing.route_table import RouteTable
@@ -21,25 +22,28 @@ WAIT_SECONDS = 600.0  # for a replica to be loaded again
 
 class Router:
     def __init__(self, supervisor: SupervisorConnection) -> None:
-        self.table, self.open = RouteTable(supervisor), Counter[str]()
+        self.table, self.open = RouteTable(supervisor), dict[str, Counter[str]]()  # places, by model and key
         self._supervisor, self._affinity = supervisor, Affinity()
         self._connections: dict[str, ReplicaConnection] = {}
         self.table.on_change.append(self._drop_old_connections)
 
     @asynccontextmanager
-    async def admit(self, asked: str, places: int = 1) -> AsyncIterator[Route]:
+    async def admit(self, asked: str, key_id: str, places: int = 1) -> AsyncIterator[Route]:
         """Holds places in the model's queue, or refuses before any work is done."""
         route = await self.table.find(asked)
         name = route.info.id
         if route.refusal and not route.replicas:
             raise _not_ready(route.refusal)
-        if self.open[name] + min(places, route.capacity) > route.capacity:
+        if not has_room(self.open.get(name, {}), key_id, min(places, route.capacity), route.capacity):
             raise overloaded(name)
-        self.open[name] += places
+        held = self.open.setdefault(name, Counter())
+        held[key_id] += places
         try:
             yield route
         finally:
-            self.open -= Counter({name: places})
+            held -= Counter({key_id: places})
+            if not held:
+                del self.open[name]
 
     async def connect(
         self, first: Route, keys: Sequence[bytes], full: Collection[ReplicaConnection], is_new: bool = True
