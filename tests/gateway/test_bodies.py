@@ -96,3 +96,11 @@ def test_clients_request_id_comes_back(site, fields):
     body, header = json.dumps({"model": "tiny", "messages": [HELLO]} | fields), {"X-Request-Id": "job 7/<a>"}
     for path in ("/v1/chat/completions", "/absent"):
         assert site.http.post(path, content=body, headers=header).headers["x-request-id"] == "job 7/<a>"
+
+
+def test_key_whose_files_fill_the_gateway_leaves_room_for_anothers():
+    in_flight = BytesInFlight()
+    ByteReservation(in_flight, "batch").take(limits.BYTES_IN_FLIGHT)
+    ByteReservation(in_flight, "chat").take(20 * 2**20)
+    with pytest.raises(VlplatError, match="hold all of its"):
+        ByteReservation(in_flight, "batch").take(2**20)

@@ -125,6 +125,13 @@ class Stream:
             self._begun.set()
 
 
+def make_keys(site, *names):
+    """Chat keys, by name. The site goes on with an admin key."""
+    admin = site.http.post("/v1/keys", json={"name": "admin", "role": "admin"}).json()["key"]
+    site.http.headers["authorization"] = f"Bearer {admin}"
+    return {name: site.http.post("/v1/keys", json={"name": name}).json()["key"] for name in names}
+
+
 def send(pid, number=signal.SIGKILL):
     with suppress(psutil.NoSuchProcess):
         psutil.Process(pid).send_signal(number)

@@ -69,12 +69,14 @@ class RequestMiddleware:
     async def _serve(self, requires: Requires, scope: Scope, receive: Receive, send: Send) -> None:
         state = scope["state"]
         try:
-            state["caller"] = await self._access.check(requires, scope)
+            caller = state["caller"] = await self._access.check(requires, scope)
         except VlplatError as refusal:
             response = error_response(refusal, scope)
             if refusal.status == 401 and requires.takes_password:
                 response.headers["WWW-Authenticate"] = 'Basic realm="Give an API key as the password"'
             await response(scope, receive, send)
         else:
-            with closing(ByteReservation(self._in_flight)) as state["reservation"]:
+            with closing(ByteReservation(self._in_flight, caller.id if caller else "")) as state[
+                "reservation"
+            ]:
                 await self._app(scope, receive, send)

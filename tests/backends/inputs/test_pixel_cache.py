@@ -6,6 +6,7 @@ import torch
 
 from vlplat.backends.inputs import pixel_cache
 from vlplat.backends.inputs.pixel_cache import PixelCache, PixelReservation
+from vlplat.fairness import current_key
 
 
 def pixels(size):
@@ -74,5 +75,18 @@ def test_room_is_taken_back_only_once_the_model_awaits_no_pixels(monkeypatch):
         await cache.reserve(new := PixelReservation(700))
         cache.put("new", pixels(700), new)
         assert (answers, cache.take("old", keep=False), cache.bytes) == ([], None, 700)
+
+    asyncio.run(run())
+
+
+def test_key_that_holds_no_room_waits_behind_no_other_keys_pixels():
+    async def run():
+        cache = PixelCache(1000, lambda: True)
+        batch = [await ask(cache, 100) for _ in range(30)]
+        current_key.set("chat")
+        first, second, third = [await ask(cache, 100) for _ in range(3)]
+        assert first.granted.done() and not second.granted.done()
+        cache.release(batch[0])
+        assert second.granted.done() and not third.granted.done()
 
     asyncio.run(run())

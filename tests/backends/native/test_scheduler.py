@@ -1,4 +1,7 @@
 import random
+from functools import partial
+from itertools import takewhile
+from operator import is_not
 
 import pytest
 
@@ -159,3 +162,44 @@ def test_long_prompts_finish_under_an_endless_stream_of_short_ones(seed):
             if chunk.end == len(chunk.sequence.tokens) - 1 and chunk.sequence.tokens[-1] == 7:
                 scheduler.remove(chunk.sequence)
     assert not set(long_ones) & {*scheduler.waiting, *scheduler.running}
+
+
+def keep_batch_waiting(scheduler, generator, count):
+    while sum(sequence.key_id == "batch" for sequence in scheduler.waiting) < count:
+        tokens = generator.choices(range(1000), k=generator.randint(2, 6))
+        scheduler.add(Sequence(str(generator.random()), tokens, key_id="batch"))
+
+
+@pytest.mark.parametrize("blocks", [16, 200])
+@pytest.mark.parametrize("seed", range(10))
+def test_no_request_of_a_busier_key_starts_while_another_keys_is_ready(seed, blocks):
+    """Whether places or blocks are scarce, and though the busier key's prompts are much shorter."""
+    generator, scheduler = random.Random(seed), scheduler_of(blocks=blocks)
+    chat, answered = None, 0
+    for _ in range(600):
+        keep_batch_waiting(scheduler, generator, 200)
+        if chat is None and len(scheduler.running) > 1:
+            scheduler.add(chat := Sequence("chat", generator.choices(range(1000), k=30), key_id="chat"))
+        was_waiting = chat in scheduler.waiting
+        step = run_step(scheduler)
+        ahead = list(takewhile(partial(is_not, chat), step.started)) if was_waiting else []
+        assert ahead in ([], scheduler.running[:1])  # a key with none running is no busier
+        for sequence in list(scheduler.running):
+            if sequence is chat and len(chat.tokens) > 30:
+                scheduler.remove(chat)
+                chat, answered = None, answered + 1
+            elif sequence is not chat and generator.random() < 0.1:
+                scheduler.remove(sequence)
+    assert answered > 10
+
+
+def test_image_of_the_next_in_turn_is_encoded_while_the_batch_is_full():
+    encoded = set()
+    scheduler = scheduler_of(budget=64, encoded=lambda sequence, image: image.key in encoded)
+    keep_batch_waiting(scheduler, random.Random(0), 20)
+    run_step(scheduler)
+    scheduler.add(chat := Sequence("chat", [9] * 8, (ImageSpan("cat", 1, 6),), key_id="chat"))
+    assert run_step(scheduler).encode == [(chat, chat.images[0])]
+    encoded.add("cat")
+    scheduler.remove(scheduler.running[0])
+    assert run_step(scheduler).started == [chat]

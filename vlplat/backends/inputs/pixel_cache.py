@@ -107,7 +107,7 @@ class PixelCache:
                 self._lock.release()
 
     def _grant(self) -> None:
-        """In turn. The small overtake, as does a key with no room, in room of their own: they delay nobody."""
+        """In turn. Small requests and keys that hold none overtake, in room that delays nobody else."""
         self._holders = {holder for holder in self._holders if holder.held}
         usual = int(self._capacity * USUAL_PIXEL_SHARE)
         rooms = {False: usual, True: self._capacity - usual}  # by whether they are for overtaking
