@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from itertools import accumulate
 from pathlib import Path
 
 from vlplat.cluster.usage.counts import UsageFilter, UsageReport
@@ -98,12 +99,11 @@ class UsageStore:
 
 def _prune(db: sqlite3.Connection) -> None:
     """Days go whole, but for the newest. They are counted, not dated, so a wrong clock deletes nothing."""
-    for days, most in (("SELECT DISTINCT day", KEPT_DAYS), ("SELECT day", KEPT_ROWS)):
-        db.execute(
-            f"DELETE FROM usage WHERE day <= ({days} FROM usage ORDER BY day DESC LIMIT 1 OFFSET ?) "
-            "AND day < (SELECT max(day) FROM usage)",
-            [most],
-        )
+    days = db.execute("SELECT day, count(*) FROM usage GROUP BY day ORDER BY day DESC").fetchall()
+    totals = accumulate(rows for _, rows in days)
+    kept = max(1, min(KEPT_DAYS, sum(total <= KEPT_ROWS for total in totals)))
+    if kept < len(days):
+        db.execute("DELETE FROM usage WHERE day <= ?", [days[kept][0]])
     surplus = "SELECT id FROM journals ORDER BY written DESC LIMIT -1 OFFSET ?"
     db.execute(f"DELETE FROM journals WHERE id IN ({surplus})", [KEPT_JOURNALS])
 
