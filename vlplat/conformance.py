@@ -15,7 +15,7 @@ import httpx
 from PIL import Image
 
 from vlplat.protocol import settings
-from vlplat.protocol.api import sse
+from vlplat.protocol.api import sse, trust
 from vlplat.protocol.chat import Json
 
 __all__ = ["check"]
@@ -32,9 +32,12 @@ def check(model: str, endpoint: str | None = None, api_key: str | None = None) -
 
     The model must have no other requests, and a key must be an admin's. The defaults are those of `Client`.
     """
-    url = settings.parse_endpoint(endpoint or settings.endpoint()).geturl()
+    url = settings.parse_endpoint(endpoint) if endpoint else trust.own_endpoint()
+    verify = trust.client_context(url)
     headers = {"Authorization": f"Bearer {key}"} if (key := api_key or settings.api_key()) else {}
-    with httpx.Client(base_url=url, headers=headers, timeout=600, trust_env=False) as http:
+    with httpx.Client(
+        base_url=url.geturl(), headers=headers, timeout=600, trust_env=False, verify=verify
+    ) as http:
         served, failures = _ServedModel(http, model), []
         for run_check in _CHECKS:
             try:

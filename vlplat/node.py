@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, cast
 
 import uvicorn
 
@@ -30,6 +30,8 @@ from vlplat.cluster.worker.service import Worker
 from vlplat.gateway.access import Access
 from vlplat.gateway.app import create_app
 from vlplat.gateway.cors import with_cors
+from vlplat.gateway.https.certificate import ServerCertificate, forget_record
+from vlplat.gateway.https.connections import HttpsConnections
 from vlplat.gateway.monitoring.log_writer import log_in_background, open_terminal
 from vlplat.gateway.monitoring.usage_reporter import UsageReporter
 from vlplat.gateway.routes.operations import RpcEndpoint
@@ -54,12 +56,15 @@ class HttpOptions:
     allow_private_urls: bool
     media_folders: Sequence[Path]
     origins: Sequence[str]  # whose pages may call
+    certificate: ServerCertificate | None
 
     @property
     def url(self) -> str:
         """On this machine."""
-        host = LOOPBACK_OF.get(self.host, self.host)
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        scheme, host = "http", LOOPBACK_OF.get(self.host, self.host)
+        if self.certificate:
+            scheme, host = "https", self.certificate.host_for(host)
+        return f"{scheme}://[{host}]:{self.port}" if ":" in host else f"{scheme}://{host}:{self.port}"
 
 
 @dataclass(frozen=True)
@@ -142,16 +147,27 @@ class _Process:
         usage = UsageReporter(connection, self.state_folder / "usage-journals")
         self.parts.push_async_callback(usage.close, self.start(usage.run()))
         app = create_app(connection, router, fetcher, access, usage, rpc_endpoint, self.stopping.set)
+        https = self._add_https(http)
         config = uvicorn.Config(
             with_cors(app, http.origins),
+            http=cast(Any, https.accept) if https else "auto",
             log_config=None,
             access_log=False,
             lifespan="off",
             timeout_keep_alive=75,  # past the clients' own, so that they never send into a closing socket
             timeout_graceful_shutdown=round(settings.drain_timeout()),
         )
-        server = _Server(config, opened)
+        server = _Server(config, opened, https)
         self.parts.push_async_callback(server.stop, self.start(server.serve_once_opened(listener, http)))
+
+    def _add_https(self, http: HttpOptions) -> HttpsConnections | None:
+        forget_record(http.port)  # a killed server's
+        if not http.certificate:
+            return None
+        http.certificate.record(http.port)
+        self.parts.callback(forget_record, http.port)
+        self.parts.callback(self.start(http.certificate.follow(http.port)).cancel)
+        return HttpsConnections(http.certificate)
 
 
 def _entry_point(
@@ -241,9 +257,11 @@ async def worker(
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, opened: asyncio.Event | None) -> None:
+    def __init__(
+        self, config: uvicorn.Config, opened: asyncio.Event | None, https: HttpsConnections | None
+    ) -> None:
         super().__init__(config)
-        self._opened = opened
+        self._opened, self._https = opened, https
 
     async def serve_once_opened(self, listener: socket.socket, http: HttpOptions) -> None:
         if self._opened:
@@ -260,8 +278,11 @@ class _Server(uvicorn.Server):
         self.should_exit = True
         if self._opened and not self._opened.is_set():
             serving.cancel()
-        else:
-            await serving
+            return
+        while self._https and not serving.done():
+            self._https.close_finished()
+            await asyncio.wait([serving], timeout=0.1)
+        await serving
 
 
 @contextmanager

@@ -19,6 +19,7 @@ SILENT_FILES = (
     "cluster/rpc/transport.py",
     "cluster/usage/journal",
     "conformance.py",
+    "gateway/https/",
     "gateway/routes/dashboard.py",
     "gateway/routes/docs_page.py",
     "gateway/monitoring/log_writer.py",

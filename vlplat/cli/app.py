@@ -43,6 +43,7 @@ def _before_any_command(
     _: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
+    ca_cert: flags.CaCert = None,
 ) -> None:
     pass
 

@@ -1,6 +1,7 @@
 """The arguments and flags that several commands share."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 from pathlib import Path
@@ -24,6 +25,19 @@ Effort = StrEnum("Effort", ["none", *get_args(ReasoningEffort)])  # type: ignore
 REF_HELP = "An entry of `vlplat models`, a hub id (with :Q8_0 or :FILE for GGUF), a folder or a .gguf file."
 Ref = Annotated[str | None, typer.Argument(metavar="REF", help=REF_HELP)]
 RefFlag = Annotated[str | None, typer.Option("--model", "-m", metavar="REF", help="The same.")]
+
+
+def _trust(path: str | None) -> None:
+    if path:
+        os.environ["VLPLAT_CA_CERT"] = path  # where every client of this process looks
+
+
+CaCert = Annotated[
+    str | None,
+    typer.Option(
+        "--ca-cert", metavar="FILE", callback=_trust, help="A CA to trust for https. Default: VLPLAT_CA_CERT."
+    ),
+]
 
 
 def one_model(command: str, ref: str | None, model: str | None) -> str:

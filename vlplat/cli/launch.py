@@ -12,6 +12,7 @@ from vlplat.client.launching import model_ref
 from vlplat.client.progress import describe_progress, launch_bar, on_terminal
 from vlplat.models.registry import load_registry
 from vlplat.protocol import settings
+from vlplat.protocol.api.trust import own_endpoint
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import ModelInfo, Progress
 from vlplat.protocol.placement import devices_in
@@ -30,6 +31,7 @@ def launch(ref: str, name: str | None, options: dict[str, Any], as_json: bool) -
         if not local_server.is_running(client) and local_server.is_local(client):
             load_registry().resolve(model_ref(ref))  # a misspelt name should leave no server behind
             local_server.start(client)
+    with local_server.connect() as client:  # anew, since a server that has just started may have TLS
         earlier = {model.id: model.status for model in client.list_models()}
         with naming_flags():
             name = client.start_launch(ref, name=name, **options)
@@ -56,7 +58,7 @@ def launch(ref: str, name: str | None, options: dict[str, Any], as_json: bool) -
 def welcome(model: ModelInfo, endpoint: str, has_key: bool) -> str:
     route, fields = _EXAMPLES[model.task or "chat"]
     body = json.dumps({"model": model.id} | fields)
-    is_usual = settings.parse_endpoint(endpoint) == settings.parse_endpoint(settings.endpoint())
+    is_usual = settings.parse_endpoint(endpoint) == own_endpoint()
     program = "vlplat" if is_usual else f"VLPLAT_ENDPOINT={shlex.quote(endpoint)} vlplat"
     chat = f'  {program} chat {shlex.quote(model.id)} --image photo.jpg "What is in this picture?"\n\n'
     key = ' -H "Authorization: Bearer $VLPLAT_API_KEY"' if has_key else ""

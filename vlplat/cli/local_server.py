@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from vlplat.client.client import Client
 
 _START_SECONDS = 120.0
-_PATHS = ("VLPLAT_HOME", "HF_HOME", "HF_HUB_CACHE")
+_PATHS = ("VLPLAT_HOME", "HF_HOME", "HF_HUB_CACHE", "VLPLAT_TLS_CERT", "VLPLAT_TLS_KEY")
 
 
 def connect(headers: Mapping[str, str] | None = None, timeout: float | None = None) -> "Client":
@@ -35,12 +35,16 @@ def connect_as_owner() -> "Client":
 
 
 def is_running(client: "Client") -> bool:
+    from vlplat.protocol.api.trust import HTTPS_REQUIRED, TLS_FAILED
+
     try:
         with connect(timeout=30) as impatient:
             is_ours = impatient.health().service == "vlplat"
-    except UnreachableError:
-        return False
-    except VlplatError:
+    except VlplatError as error:
+        if error.code in (HTTPS_REQUIRED, TLS_FAILED):
+            raise
+        if isinstance(error, UnreachableError):
+            return False
         is_ours = False
     if not is_ours:
         raise VlplatError(
@@ -52,7 +56,7 @@ def is_running(client: "Client") -> bool:
 
 def is_local(client: "Client") -> bool:
     url = settings.parse_endpoint(client.endpoint)
-    return url.scheme == "http" and not url.path and settings.is_loopback(url.hostname or "")
+    return not url.path and settings.is_loopback(url.hostname or "")
 
 
 def is_stopped(client: "Client") -> bool:
@@ -64,9 +68,13 @@ def start(client: "Client") -> None:
     from vlplat import logs, system
 
     url, log = settings.parse_endpoint(client.endpoint), settings.server_log()
-    command = system.python_module(
-        "vlplat", "serve", "--host", url.hostname or "", "--port", str(url.port or 80)
-    )
+    if url.scheme == "https" and not os.environ.get("VLPLAT_TLS_CERT"):
+        raise VlplatError(
+            f"No server runs at {client.endpoint}. Start one with `vlplat serve --tls-cert FILE --tls-key "
+            "FILE`, or set VLPLAT_TLS_CERT and VLPLAT_TLS_KEY and try again."
+        )
+    port = url.port or (443 if url.scheme == "https" else 80)
+    command = system.python_module("vlplat", "serve", "--host", url.hostname or "", "--port", str(port))
     # It runs in its home, because torch cannot be imported from a working folder that has been deleted.
     paths = {
         name: str(Path(os.environ[name]).expanduser().absolute()) for name in _PATHS if os.environ.get(name)
@@ -79,9 +87,16 @@ def start(client: "Client") -> None:
     deadline = time.monotonic() + _START_SECONDS
     while True:
         ended = process.poll() is not None
-        if is_running(client):  # perhaps another launch's server, which took the port first
+        if _has_started(client):  # perhaps another launch's server, which took the port first
             return
         if ended or time.monotonic() > deadline:
             process.kill()
             raise VlplatError(f"The server did not start. Its log ends:\n{logs.read_tail(log, 10).rstrip()}")
         time.sleep(0.1)
+
+
+def _has_started(client: "Client") -> bool:
+    try:
+        return is_running(client)
+    except VlplatError:  # it may have answered a client that was made before its certificate was known
+        return is_running(client)

@@ -29,6 +29,19 @@ Origins = Annotated[
         metavar="ORIGIN", help="Let this site's pages call it, like http://localhost:5173; repeatable."
     ),
 ]
+TlsCert = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        envvar="VLPLAT_TLS_CERT",
+        readable=False,
+        help="Serve HTTPS with this certificate or chain, in PEM.",
+    ),
+]
+TlsKey = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", envvar="VLPLAT_TLS_KEY", readable=False, help="Its private key, in PEM."),
+]
 RemoteCode = Annotated[
     bool, typer.Option("--allow-remote-code", help="Let a launch run a checkpoint's own Python.")
 ]
@@ -49,6 +62,8 @@ def serve(
     allow_private_urls: PrivateUrls = False,
     media_dir: MediaDirs = None,
     allow_origin: Origins = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
     allow_remote_code: RemoteCode = False,
     api_key: Annotated[list[str] | None, typer.Option(hidden=True)] = None,  # vLLM's
     **options: Any,
@@ -57,7 +72,7 @@ def serve(
     from vlplat import node
 
     http, given = (
-        _http(host, port, allow_private_urls, media_dir, allow_origin),
+        _http(host, port, allow_private_urls, media_dir, allow_origin, tls_cert, tls_key),
         flags.given(options, flags.LAUNCH),
     )
     if ref is not None or model is not None or given:
@@ -83,11 +98,17 @@ def supervisor(
     allow_private_urls: PrivateUrls = False,
     media_dir: MediaDirs = None,
     allow_origin: Origins = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
 ) -> None:
     """Run a cluster's supervisor, with a gateway."""
     from vlplat import node
 
-    node.supervisor(_http(host, port, allow_private_urls, media_dir, allow_origin), advertise, actor_port)
+    node.supervisor(
+        _http(host, port, allow_private_urls, media_dir, allow_origin, tls_cert, tls_key),
+        advertise,
+        actor_port,
+    )
 
 
 def worker(
@@ -106,6 +127,7 @@ def worker(
         ),
     ] = None,
     allow_remote_code: RemoteCode = False,
+    ca_cert: flags.CaCert = None,
 ) -> None:
     """Run models on this machine for a cluster."""
     from vlplat import node
@@ -123,11 +145,18 @@ def gateway(
     allow_private_urls: PrivateUrls = False,
     media_dir: MediaDirs = None,
     allow_origin: Origins = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    ca_cert: flags.CaCert = None,
 ) -> None:
     """Run another gateway for a cluster."""
     from vlplat import node
 
-    node.gateway(_http(host, port, allow_private_urls, media_dir, allow_origin), join, _checked(token))
+    node.gateway(
+        _http(host, port, allow_private_urls, media_dir, allow_origin, tls_cert, tls_key),
+        join,
+        _checked(token),
+    )
 
 
 def token() -> None:
@@ -143,13 +172,19 @@ def _http(
     allow_private_urls: bool,
     media_folders: list[Path] | None,
     origins: list[str] | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
 ) -> "HttpOptions":
     from vlplat.gateway.cors import parse_origin
+    from vlplat.gateway.https.certificate import ServerCertificate
     from vlplat.node import HttpOptions
 
+    if tls_key and not tls_cert:
+        raise VlplatError("--tls-key needs its certificate. Give --tls-cert too.")
+    certificate = ServerCertificate(tls_cert, tls_key) if tls_cert else None
     allowed = list(map(parse_origin, origins or ()))
     usual = settings.parse_endpoint(settings.endpoint()).port or settings.DEFAULT_PORT
-    return HttpOptions(host, port or usual, allow_private_urls, media_folders or [], allowed)
+    return HttpOptions(host, port or usual, allow_private_urls, media_folders or [], allowed, certificate)
 
 
 def _checked(token: str) -> str:

@@ -4,6 +4,7 @@ from typing import Any, TypeVar, cast
 
 import httpx
 
+from vlplat.protocol.api import trust
 from vlplat.protocol.errors import UnreachableError, VlplatError
 
 Error = TypeVar("Error", bound=VlplatError)
@@ -70,6 +71,8 @@ def unexpected(response: httpx.Response) -> VlplatError:
 
 
 def unreachable(endpoint: str, error: httpx.RequestError) -> UnreachableError:
+    if message := trust.explain_tls_failure(endpoint, error):
+        return UnreachableError(message, 503, trust.TLS_FAILED)
     if isinstance(error, httpx.ReadTimeout):
         message = f"{endpoint} was silent for too long. Give the client a longer `timeout`."
     else:
@@ -90,6 +93,8 @@ def is_about_input(error: VlplatError) -> bool:
     """Any other error would fail every request of a job alike, so it stops the job."""
     param = error.param or "messages"
     about_input = param.startswith(("messages", "images")) or param == "boxes.image"
+    if error.code == trust.HTTPS_REQUIRED:
+        return False
     return error.status in (413, 422, 500) or (error.status == 400 and about_input)
 
 

@@ -1,6 +1,7 @@
 """A call is written once, as a generator of steps. Each client carries the steps out in its own way."""
 
 import json
+import os
 import time
 from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from pydantic import TypeAdapter
 
 from vlplat.client import errors
 from vlplat.protocol import settings
+from vlplat.protocol.api import trust
 from vlplat.protocol.chat import Json
 
 P = ParamSpec("P")
@@ -94,8 +96,9 @@ class BaseClient(Generic[IsAsync]):
         max_retries: int = 5,
         timeout: float | None = None,
         headers: Mapping[str, str] | None = None,
+        ca_cert: str | os.PathLike[str] | None = None,
     ) -> None:
-        url = settings.parse_endpoint(endpoint or settings.endpoint())
+        url = settings.parse_endpoint(endpoint) if endpoint else trust.own_endpoint()
         self.endpoint = url.geturl()
         self._max_retries, self._headers = max_retries, httpx.Headers(headers, encoding="utf-8")
         if key := (api_key or settings.api_key() or "").strip():
@@ -104,6 +107,7 @@ class BaseClient(Generic[IsAsync]):
             "timeout": httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
             "limits": httpx.Limits(max_connections=None),  # the server's queue is the one that counts
             "trust_env": not settings.is_loopback(url.hostname or ""),  # a proxy cannot reach our loopback
+            "verify": trust.client_context(url, ca_cert),
         }
         self._open()
 

@@ -102,7 +102,7 @@ class Access:
             await self._table.refresh()
         caller = self._caller(given)
         if not self.needs_key:
-            return Caller(KEYLESS, KEYLESS, self._keyless_role(headers, requires.role))
+            return Caller(KEYLESS, KEYLESS, self._keyless_role(scope["scheme"], headers, requires.role))
         if caller is None and self._table.has_lost_keys:
             raise VlplatError(KEYS_LOST, 401, "invalid_api_key")
         if caller is None:
@@ -128,10 +128,10 @@ class Access:
                 return Caller(key_id(digest), key.name, key.role, key)
         return None
 
-    def _keyless_role(self, headers: Headers, needed: KeyRole) -> KeyRole:
+    def _keyless_role(self, scheme: str, headers: Headers, needed: KeyRole) -> KeyRole:
         host, origin = headers.get("host", ""), headers.get("origin")
         if _names_this_machine(host):
-            if origin in (None, f"http://{host}"):
+            if origin in (None, f"{scheme}://{host}"):
                 return "admin"
             if origin in self._origins and needed == "chat":
                 return "chat"

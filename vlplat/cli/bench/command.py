@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from vlplat.cli.flags import AsJson
+from vlplat.cli.flags import AsJson, CaCert
 
 WorkloadName = StrEnum("WorkloadName", ["single", "follow-up", "crowd", "album", "text"])
 
@@ -22,6 +22,7 @@ def bench(
     api_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="Default: VLPLAT_API_KEY, for VLPLAT_ENDPOINT alone.")
     ] = None,
+    ca_cert: CaCert = None,
     workload: Annotated[
         list[WorkloadName] | None,
         typer.Option(

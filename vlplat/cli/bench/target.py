@@ -7,6 +7,7 @@ import httpx
 
 from vlplat.cli.bench.answer import TimedAnswer, quote_error
 from vlplat.protocol import settings
+from vlplat.protocol.api import trust
 from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import UnreachableError, VlplatError
 
@@ -18,7 +19,7 @@ _FIELDS_TO_DROP = [(), ("ignore_eos",), ("stream_options",), ("ignore_eos", "str
 def base_url(url: str | None) -> str:
     """A path is kept, as not every server's ends in /v1."""
     given = (url or "").strip().rstrip("/").removesuffix("/chat/completions")
-    parts = settings.parse_endpoint(given or settings.endpoint())
+    parts = settings.parse_endpoint(given) if given else trust.own_endpoint()
     is_complete = given and parts.path and not given.endswith("/v1")
     return parts.geturl() + ("" if is_complete else "/v1")
 
@@ -34,6 +35,7 @@ class Target:
         key, parts = key_for(base, api_key), settings.parse_endpoint(base)
         self.url = base.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)  # without a password
         self.model = ""
+        self._tls_failure: str | None = None
         self.refused_fields: Sequence[str] = ()
         self._http = httpx.AsyncClient(
             base_url=base,
@@ -42,6 +44,7 @@ class Target:
             # No request waits for a connection here, or fails on one that the server has closed.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=not settings.is_loopback(parts.hostname or ""),
+            verify=trust.client_context(parts),
         )
 
     async def aclose(self) -> None:
@@ -51,7 +54,7 @@ class Target:
         try:
             response = await self._http.get("models")
         except httpx.HTTPError as error:
-            raise self._failure(_describe(error), None) from error
+            raise self._failure(self._describe(error), None) from error
         if not response.is_success:
             cause = f"HTTP {response.status_code}: {quote_error(response.content)}"
             raise self._failure(cause, response.status_code)
@@ -95,12 +98,14 @@ class Target:
                 else:
                     answer.fail(f"HTTP {response.status_code}: {quote_error(await response.aread())}")
         except httpx.HTTPError as error:
-            answer.fail(_describe(error))
+            answer.fail(self._describe(error))
         answer.end()
         return answer
 
     def _failure(self, cause: str, status: int | None) -> VlplatError:
         cause = cause.rstrip(".")
+        if self._tls_failure:
+            return UnreachableError(self._tls_failure)
         if status is None:
             return UnreachableError(f"{self.url} did not answer ({cause}). Start the server, or check --url.")
         if status in (401, 403):
@@ -109,6 +114,6 @@ class Target:
             fix = "Check NAME and --url. For a model that takes no images, give --workload text."
         return VlplatError(f"The first request to {self.url} failed. {cause}. {fix}")
 
-
-def _describe(error: httpx.HTTPError) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    def _describe(self, error: httpx.HTTPError) -> str:
+        self._tls_failure = trust.explain_tls_failure(self.url, error)
+        return f"{type(error).__name__}: {error}".removesuffix(": ")

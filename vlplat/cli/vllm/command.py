@@ -16,7 +16,7 @@ from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.launch import OPTIONS
 
 _HELP = ("--help", "-h")
-_OF_SERVERS = {"--host": "host", "--port": "port"}
+_OF_SERVERS = {"--host": "host", "--port": "port", "--tls-cert": "tls_cert", "--tls-key": "tls_key"}
 _TYPED = "vllm flags"  # in a context's `meta`
 
 

@@ -64,6 +64,7 @@ def _refused(names: str, advice: str, unless: tuple[str, ...] = ()) -> dict[str,
     return _each(names, read, "refused", advice + taken)
 
 
+_CLIENT_CERTIFICATES = "callers show API keys, and not certificates. Leave it out, or put a proxy in front."
 _POOLING = "write --task embed or --task rerank in its place."
 
 FLAGS: dict[str, VllmFlag] = {
@@ -137,6 +138,9 @@ FLAGS: dict[str, VllmFlag] = {
         lambda path: Meaning({"media_dir": [path]} if path else {}),
         "`--media-dir`",
     ),
+    **_honoured("--ssl-certfile", lambda path: Meaning({"tls_cert": path}), "`--tls-cert`"),
+    **_honoured("--ssl-keyfile", lambda path: Meaning({"tls_key": path}), "`--tls-key`"),
+    **_not_needed("--enable-ssl-refresh", "a renewed certificate is always taken"),
     **_honoured("--allowed-origins", values.origins, "`--allow-origin`"),
     "--quantization": VllmFlag(
         "value",
@@ -239,9 +243,11 @@ FLAGS: dict[str, VllmFlag] = {
         "--allowed-media-domains=...",
         "URLs may name any public address, and no private one. Leave it out, and use a firewall.",
     ),
+    **_refused("--ssl-ca-certs=", _CLIENT_CERTIFICATES),
+    **_refused("--ssl-cert-reqs=", _CLIENT_CERTIFICATES, unless=("0",)),
     **_refused(
-        "--ssl-keyfile= --ssl-certfile= --ssl-ca-certs= --root-path= --uds= --middleware=",
-        "the server speaks plain HTTP on a port. Leave it out, and put a proxy in front.",
+        "--root-path= --uds= --middleware=",
+        "the server answers at the root of a TCP port. Leave it out, and put a proxy in front.",
     ),
 }
 
@@ -263,4 +269,6 @@ SAME_VALUES = {
     "--gpu-memory-utilization": "--gpu-fraction",
     "--max-num-seqs": "--max-running",
     "--allowed-local-media-path": "--media-dir",
+    "--ssl-certfile": "--tls-cert",
+    "--ssl-keyfile": "--tls-key",
 }

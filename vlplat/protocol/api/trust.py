@@ -20,7 +20,7 @@ _NOT_YET_VALID, _EXPIRED, _WRONG_NAMES = 9, 10, (62, 64)
 def own_endpoint() -> SplitResult:
     """VLPLAT_ENDPOINT, with https where it names this home's server and that has TLS."""
     url = settings.parse_endpoint(settings.endpoint())
-    return url._replace(scheme="https") if url.port and _local_certificate(url) else url
+    return url._replace(scheme="https") if url.port and not url.path and _local_certificate(url) else url
 
 
 def client_context(url: SplitResult, ca_cert: str | os.PathLike[str] | None = None) -> ssl.SSLContext:
@@ -81,7 +81,7 @@ def _add_ca(context: ssl.SSLContext, path: Path) -> None:
 
 def _local_certificate(url: SplitResult) -> str | None:
     """What a running server of this home shows at that port. Its record begins with its process's id."""
-    if url.path or not settings.is_loopback(url.hostname or ""):
+    if not settings.is_loopback(url.hostname or ""):
         return None
     path = settings.certificate_record(url.port or 443)
     try:
