@@ -1,11 +1,12 @@
 """A long run on a cluster of real processes on loopback, bounded in count and in time.
 
-    python -m benchmarks.soak requests [--count 20000] [--kills 50] [--minutes 60]
+    python -m benchmarks.soak requests [--count 100000] [--kills 100] [--minutes 60]
     python -m benchmarks.soak cycles [--count 500] [--minutes 30]
 
 `requests` sends distinct images to a tiny LLaVA on two workers, through a separate gateway. A tenth are
 abandoned, and a tenth malformed. `cycles` launches, asks and terminates a weightless model on one worker.
-Both fail if a good request does, or, with no kills, if a warm process grows by more than 5%.
+Both fail if a good request does, or if a warm process that was never killed grows by more than 5%.
+`requests` prints the memory after each tenth, and also fails unless /v1/usage is the sum of the replies'.
 """
 
 import argparse
@@ -24,7 +25,7 @@ import httpx
 import psutil
 from PIL import Image
 
-from tests.support.cluster import Cluster, send
+from tests.support.cluster import Cluster, make_keys, send
 from tests.support.photos import user
 from tests.support.server import eventually
 
@@ -40,7 +41,7 @@ def measure(parts):
         for process in (psutil.Process(root.pid), *psutil.Process(root.pid).children(recursive=True)):
             role = next((word for word in process.cmdline() if word.startswith("vlplat.")), None)
             if role or process.pid == root.pid:
-                label = f"{name} {role.removeprefix('vlplat.')} {process.pid}" if role else name
+                label = f"{name} {(role or '').removeprefix('vlplat.')} {process.pid}"
                 looks = [
                     (process.memory_info().rss, process.num_fds(), process.num_threads())
                     for _ in range(3)
@@ -50,17 +51,17 @@ def measure(parts):
     return sizes
 
 
-def compare(warm, last):
+def compare(warm, last, has_kills=False):
     """Prints both, and gives whether every process stayed within the tolerance."""
-    steady = warm.keys() == last.keys()
-    for label in warm.keys() & last.keys():
+    steady = has_kills or warm.keys() == last.keys()
+    for label in sorted(warm.keys() & last.keys()):
         (memory, *counts), (memory_now, *counts_now) = warm[label], last[label]
         grew = any(
             now > before * (1 + TOLERANCE) for before, now in zip(warm[label], last[label], strict=True)
         )
         steady &= not grew
         print(
-            f"{label:30} {memory / 2**20:6.1f} -> {memory_now / 2**20:6.1f} MiB "
+            f"{label:45} {memory / 2**20:6.1f} -> {memory_now / 2**20:6.1f} MiB "
             f"({memory_now / memory - 1:+.1%}), descriptors, threads {counts} -> {counts_now}{' !' * grew}"
         )
     return steady
@@ -94,31 +95,43 @@ def request_body(number, kind):
     return json.dumps(body)[: -9 if fault == "json" else None]
 
 
-async def send_one(client, number):
-    kind = {3: "abandoned", 7: "malformed"}.get(number % 10, "good")
-    async with client.stream("POST", "/v1/chat/completions", content=request_body(number, kind)) as response:
-        if kind == "abandoned" and response.status_code == 200:
+class Clients:
+    """Those that abandon a stream have a key of their own, since they never see its usage."""
+
+    def __init__(self, url, keys, deadline):
+        self.outcomes, self.usage = Counter(), Counter()
+        self._url, self._keys, self._deadline = url, keys, deadline
+
+    async def send(self, numbers):
+        async def keep_sending():
+            async with httpx.AsyncClient(base_url=self._url, timeout=300, trust_env=False) as client:
+                for number in pending:
+                    if time.monotonic() > self._deadline:
+                        return
+                    outcome = await self._send_one(client, number)
+                    self.outcomes[outcome] += 1
+
+        pending = iter(numbers)
+        await asyncio.gather(*(keep_sending() for _ in range(CLIENTS)))
+
+    async def _send_one(self, client, number):
+        kind = {3: "abandoned", 7: "malformed"}.get(number % 10, "good")
+        headers = {"authorization": f"Bearer {self._keys['leaving' if kind == 'abandoned' else 'staying']}"}
+        body = request_body(number, kind)
+        async with client.stream("POST", "/v1/chat/completions", content=body, headers=headers) as response:
+            if kind == "abandoned" and response.status_code == 200:
+                return kind
+            text = (await response.aread()).decode()
+        if kind == "malformed" and response.status_code == 400:
             return kind
-        text = (await response.aread()).decode()
-    if kind == "malformed" and response.status_code == 400:
-        return kind
-    if kind == "good" and f'"completion_tokens":{ANSWER_TOKENS},' in text and '"error"' not in text:
-        return kind
-    print(f"Request {number} ({kind}) got {response.status_code}: {text[-300:]}")
-    return "failed"
-
-
-async def send_many(url, numbers, outcomes, deadline):
-    async def keep_sending():
-        async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False, verify=False) as client:
-            for number in pending:
-                if time.monotonic() > deadline:
-                    return
-                outcome = await send_one(client, number)
-                outcomes[outcome] += 1
-
-    pending = iter(numbers)
-    await asyncio.gather(*(keep_sending() for _ in range(CLIENTS)))
+        if kind == "good" and response.status_code == 200 and '"error"' not in text:
+            last = text.removesuffix("data: [DONE]\n\n").rpartition("data: ")[2]
+            if (usage := json.loads(last)["usage"])["completion_tokens"] == ANSWER_TOKENS:
+                self.usage.update(requests=1, images=1, **usage["prompt_tokens_details"])
+                self.usage.update({name: usage[name] for name in ("prompt_tokens", "completion_tokens")})
+                return kind
+        print(f"Request {number} ({kind}) got {response.status_code}: {text[-300:]}", flush=True)
+        return "failed"
 
 
 def kill_one(cluster, parts, generator):
@@ -135,44 +148,54 @@ def kill_one(cluster, parts, generator):
     return kind
 
 
-async def load_and_kill(cluster, url, parts, numbers, kills, outcomes, deadline):
-    sending, generator, killed = (
-        asyncio.create_task(send_many(url, numbers, outcomes, deadline)),
-        random.Random(0),
-        Counter(),
-    )
-    for due in sorted(generator.sample(range(int(len(numbers) * 0.98)), kills)):
-        while outcomes.total() < numbers.start + due and not sending.done():
+async def load_and_kill(cluster, clients, parts, numbers, kills, killed):
+    sending, generator = asyncio.create_task(clients.send(numbers)), random.Random(numbers.start)
+    for due in sorted(generator.sample(numbers[: int(len(numbers) * 0.98)], kills)):
+        while clients.outcomes.total() < due and not sending.done():
             await asyncio.sleep(0.05)
         if not sending.done():
             killed[await asyncio.to_thread(kill_one, cluster, parts, generator)] += 1
     await sending
-    return killed
 
 
 def wait_until_idle(cluster):
+    cluster.ready(2, seconds=300)
     eventually(lambda: not any(replica["stats"].get("open") for replica in cluster.replicas()))
+
+
+def is_usage_exact(site, replied):
+    rows = site.http.get("/v1/usage", params={"key": "staying"}).json()["data"]
+    names = "requests", "prompt_tokens", "completion_tokens", "cached_tokens", "images"
+    pairs = {name: (sum(row[name] for row in rows), replied[name]) for name in names}
+    print(f"Usage as stored, and as replied: {pairs}")
+    return all(stored == summed for stored, summed in pairs.values())
 
 
 def soak_requests(cluster, count, kills, deadline):
     from tests.support.tiny import build
 
     parts = {"supervisor": cluster.supervisor(), "one": cluster.worker("one"), "two": cluster.worker("two")}
+    keys = make_keys(cluster.site, "staying", "leaving")
+    unreached = {"rpm": 10**6, "tpm": 10**9, "concurrency": 10**3}  # but they are kept count of
+    cluster.site.http.patch("/v1/keys/leaving", json=unreached).raise_for_status()
     gateway, parts["gateway"] = cluster.gateway()
+    gateway.http.headers = cluster.site.http.headers
     cluster.wait_for_workers(2)
     cluster.site.launch(build("llava", cluster.root / "llava"), "m", replicas=2, context=2048, devices="cpu")
-    outcomes, warm_up, started = Counter(), 0 if kills else count // 4, time.monotonic()
-    asyncio.run(send_many(gateway.url, range(warm_up), outcomes, deadline))
-    wait_until_idle(cluster)
-    warm = {} if kills else measure(parts)
-    killed = asyncio.run(
-        load_and_kill(cluster, gateway.url, parts, range(warm_up, count), kills, outcomes, deadline)
-    )
-    resumed = (gateway.home / "process.log").read_text().count("lost its replica")
-    print(f"{dict(outcomes)} in {time.monotonic() - started:.0f} s; killed {dict(killed)}; resumed {resumed}")
-    wait_until_idle(cluster)
-    steady = bool(kills) or compare(warm, measure(parts))
-    return steady and not outcomes["failed"] and outcomes.total() == count and killed.total() == kills
+    clients, killed, sizes, started = Clients(gateway.url, keys, deadline), Counter(), [], time.monotonic()
+    for tenth in range(10):
+        numbers = range(count * tenth // 10, count * (tenth + 1) // 10)
+        due = kills * (tenth + 1) // 10 - kills * tenth // 10
+        asyncio.run(load_and_kill(cluster, clients, parts, numbers, due, killed))
+        wait_until_idle(cluster)
+        sizes.append(measure(parts))
+        lasting = {label: own for label, own in sizes[-1].items() if label in sizes[0]}
+        memory = ", ".join(f"{label} {own[0] / 2**20:.1f}" for label, own in lasting.items())
+        print(f"MiB after {numbers.stop} requests, {time.monotonic() - started:.0f} s: {memory}", flush=True)
+    outcomes, resumed = clients.outcomes, (gateway.home / "process.log").read_text().count("lost its replica")
+    print(f"{dict(outcomes)}; killed {dict(killed)}; resumed {resumed}")
+    checks = compare(sizes[2], sizes[-1], bool(kills)), is_usage_exact(gateway, clients.usage)
+    return all(checks) and not outcomes["failed"] and outcomes.total() == count and killed.total() == kills
 
 
 def soak_cycles(cluster, count, deadline):
@@ -205,14 +228,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["requests", "cycles"])
     parser.add_argument("--count", type=int)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--minutes", type=float, default=60)
     arguments = parser.parse_args()
     deadline, root = time.monotonic() + 60 * arguments.minutes, Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"The logs are under {root}.", flush=True)
     with Cluster(root, OMP_NUM_THREADS="1") as cluster:
         if arguments.what == "requests":
-            passed = soak_requests(cluster, arguments.count or 20_000, arguments.kills, deadline)
+            passed = soak_requests(cluster, arguments.count or 100_000, arguments.kills, deadline)
         else:
             passed = soak_cycles(cluster, arguments.count or 500, deadline)
     print("Passed." if passed else "FAILED.")
