@@ -23,6 +23,7 @@ from tests.support.photos import image_part, photo, user
 from tests.support.pooling import PoolingOracle, embedder, reranker
 from tests.support.request_lines import line_of, stages_of
 from tests.support.server import Site, eventually
+from tests.support.usage import reported, told
 from vlplat.gateway.pooling.batch import PoolingBatch, PoolingJob
 from vlplat.protocol import limits
 from vlplat.protocol.chat import ChatRequest
@@ -364,3 +365,10 @@ def test_ranks_give_the_same_results_and_a_key_is_needed(folders, embed, score, 
         assert_close(scores(site, query="Who?", documents=[{"image": url(CAT)}]), [score(["Who?"], [CAT])])
         for route in ("embeddings", "rerank"):
             assert site.http.post(f"/v1/{route}", json={}, headers={"Authorization": "no"}).status_code == 401
+
+
+def test_usage_is_the_sum_of_the_replies(server):
+    before = reported(server)
+    embedded = post(server, "embeddings", input=[STORY, {"image": url(CAT)}, STORY])
+    ranked = post(server, "rerank", query=STORY, documents=[{"image": url(CAT)}, {"image": url(ROCKET)}])
+    assert reported(server) == before + told(embedded, images=1) + told(ranked, images=2)

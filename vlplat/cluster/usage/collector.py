@@ -30,7 +30,8 @@ class _Reporter:
     heard_at: float = field(default_factory=time.monotonic)
     asked_for: int = -1
     reported_for: int = -1
-    failure: VlplatError | None = None  # of its last report
+    failed_for: int = -1
+    failure: VlplatError | None = None
 
 
 class UsageCollector:
@@ -45,11 +46,12 @@ class UsageCollector:
             logger.error("%s", error)
 
     async def add(self, report: UsageReport) -> bool:
+        reads = self._reads
         try:
             is_counted = await self._in_thread(self._store.add, report)
         except VlplatError as error:
             reporter = self._reporters.setdefault(report.journal_id, _Reporter())
-            reporter.failure, reporter.heard_at = error, time.monotonic()
+            reporter.failed_for, reporter.failure, reporter.heard_at = reads, error, time.monotonic()
             raise
         if report.is_last and self._reporters.pop(report.journal_id, None):
             self._changed.fire()
@@ -68,14 +70,12 @@ class UsageCollector:
         """The journal is that of the gateway which asks, and which may be yet to report."""
         self._reads = number = self._reads + 1
         self._reporters.setdefault(journal_id, _Reporter()).heard_at = time.monotonic()
-        for reporter in self._reporters.values():
-            reporter.failure = None  # one that lasts is met again at the next try
         self._changed.fire()
         deadline = time.monotonic() + _SILENT_SECONDS
         while time.monotonic() < deadline:
             if not (awaited := [own for own in self._reporters.values() if own.reported_for < number]):
                 break
-            if failure := next(filter(None, (own.failure for own in awaited)), None):
+            if failure := next((own.failure for own in awaited if own.failed_for >= number), None):
                 raise failure  # or the sums would be short, with no word of it
             await self._changed.wait(0.2)
             self._forget_silent()
