@@ -96,11 +96,12 @@ def test_running_nodes_are_told_of_a_changed_token_and_join_again_when_it_is_bac
         supervisor = restart(supervisor, "another cluster's token")
         logs = [tmp_path / name / "process.log" for name in ("worker", "gateway")]
         eventually(lambda: all("refused the token" in log.read_text() for log in logs), 60)
-        assert "refused the token" in gateway.http.get("/v1/workers").json()["error"]["message"]
+        refusal = gateway.http.get("/v1/workers")
+        assert (refusal.status_code, "refused the token" in refusal.text) == (503, True)
         assert cluster.site.http.get("/v1/workers").json() == []
         restart(supervisor, cluster.token)
         cluster.wait_for_workers(1)
-        assert [log.read_text().count("refused the token") for log in logs] == [1, 1]
+        assert [log.read_text().count("its machine. This ") for log in logs] == [1, 1]
         assert "WARNING" not in (cluster.site.home / "process.log").read_text()
 
 

@@ -21,7 +21,12 @@ Locate = Callable[[], Awaitable[str]]
 
 
 class JoinRefusedError(VlplatError):
-    """Trying again will not help."""
+    """Trying again will not help. To a gateway's callers, who are not at fault, the supervisor is away."""
+
+    def __init__(
+        self, message: str, status: int = 503, code: str = "supervisor_unreachable", param: str | None = None
+    ) -> None:
+        super().__init__(message, status, code, param)
 
 
 class JoinReply(BaseModel):
