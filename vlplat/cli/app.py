@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vlplat.cli import flags, keys, manage, servers
+from vlplat.cli import flags, keys, manage, rollout, servers
 from vlplat.cli.batch.command import batch
 from vlplat.cli.bench.command import bench
 from vlplat.cli.flags import AsJson, Name, Ref, RefFlag, as_path, one_model, with_flags
@@ -145,6 +145,7 @@ def doctor(as_json: AsJson = False) -> None:
 
 for command in (
     *(launch, plan, chat, manage.list_models, manage.terminate, logs, models, pull, rm, doctor),
+    *(rollout.update, rollout.drain, rollout.workers),
     *(manage.scale, manage.events, usage, manage.shutdown),
     *(servers.serve, servers.supervisor, servers.worker, servers.gateway, servers.token, batch, read, bench),
 ):

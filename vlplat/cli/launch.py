@@ -36,7 +36,7 @@ def launch(ref: str, name: str | None, options: dict[str, Any], as_json: bool) -
         with naming_flags():
             name = client.start_launch(ref, name=name, **options)
         if state := _UNDER_WAY.get(earlier.get(name, "")):
-            say(f"Note: {name} was already {state}. To reload it, run `vlplat terminate` on it first.")
+            say(f"Note: {name} was already {state}. To reload it, run `vlplat update` on it.")
         try:
             with progress_display(name) as show:
                 model = client.wait_ready(name, on_progress=show)

@@ -31,6 +31,12 @@ def list_models(as_json: AsJson = False) -> None:
         print_table(("NAME", "STATUS", "REPLICAS", "BACKEND", "DEVICE", "DTYPE", "CONTEXT", "SOURCE"), rows)
         for model in (model for model in models if model.error):
             say(f"{model.id}: {model.error}")
+        for model in models:
+            if update := model.update:
+                doing = "undoing the update" if update.is_reverting else "updating"
+                say(
+                    f"{model.id}: {doing} to {update.source} ({update.ready_replicas}/{update.replicas} new)."
+                )
     else:
         say("No model is running. `vlplat launch REF` starts one; `vlplat models` lists some.")
 

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from vlplat.client.errors import InvalidRequestError
+from vlplat.client.errors import InvalidRequestError, NotFoundError
 from vlplat.client.media.files import local_path
 from vlplat.protocol.chat import Json
 
@@ -23,7 +24,11 @@ def model_ref(model: str | os.PathLike[str]) -> str:
 
 
 def launch_body(model: str | os.PathLike[str], name: str | None, options: Mapping[str, Any]) -> Json:
-    body = {"model_name": model_ref(model), "model_uid": name, **options}
+    return {"model_name": model_ref(model), "model_uid": name, **options_json(options)}
+
+
+def options_json(options: Mapping[str, Any]) -> Json:
+    body = dict(options)
     for option in ("lora", "processor"):
         if body.get(option) and isinstance(body[option], str | os.PathLike):
             body[option] = model_ref(body[option])
@@ -76,3 +81,10 @@ def _read_template(path: Path) -> str:
             f'{path} has no "chat_template" text. Give a Jinja file, or JSON with that key.'
         )
     return template
+
+
+def model_path(name: str, suffix: str = "") -> str:
+    if not name.strip(".") or "/" in name or not name.isprintable():
+        message = f"No model can be named {name!r}. `vlplat list` shows the names."
+        raise NotFoundError(message, 404, "model_not_found")
+    return f"/v1/models/{quote(name, safe='')}{suffix}"

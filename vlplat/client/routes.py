@@ -11,12 +11,13 @@ import httpx
 from vlplat.client import errors
 from vlplat.client.chat.reply import Reply
 from vlplat.client.chat.request import Prompt, RequestBody, beyond_text
-from vlplat.client.launching import launch_body
+from vlplat.client.launching import launch_body, model_path
 from vlplat.client.media.files import ImageSource
 from vlplat.client.pooling import Input, input_json, inputs_json
 from vlplat.client.progress import launch_bar
 from vlplat.client.read.records import PageRecord, ReadResult
-from vlplat.client.steps import BaseClient, IsAsync, Pause, Send, Steps, Work, call, read
+from vlplat.client.rollout import RolloutRoutes
+from vlplat.client.steps import IsAsync, Pause, Send, Steps, Work, call, read
 from vlplat.protocol.api.downloads import DeletedDownload, Downloads
 from vlplat.protocol.api.inspection import Detokenization, Inspection, Tokenization
 from vlplat.protocol.api.openai import Count
@@ -48,7 +49,7 @@ OnProgress = Callable[[Progress], None]
 _POLL_SECONDS = 0.2
 
 
-class Routes(BaseClient[IsAsync]):
+class Routes(RolloutRoutes[IsAsync]):
     @call
     def launch(
         self, /, model: Ref, *, name: str | None = None, on_progress: OnProgress | None = None, **options: Any
@@ -70,7 +71,7 @@ class Routes(BaseClient[IsAsync]):
     @call
     def progress(self, name: str) -> Steps[Progress]:
         """How far a launch has come."""
-        return self._fetch(Progress, "GET", _model_path(name, "/progress"))
+        return self._fetch(Progress, "GET", model_path(name, "/progress"))
 
     @call
     def plan(self, /, model: Ref, *, assume: str | None = None, **options: Any) -> Steps[Plan]:
@@ -90,27 +91,27 @@ class Routes(BaseClient[IsAsync]):
     @call
     def scale(self, name: str, replicas: int) -> Steps[ModelInfo]:
         """Returns once exactly so many run."""
-        return self._fetch(ModelInfo, "PATCH", _model_path(name), {"replicas": replicas})
+        return self._fetch(ModelInfo, "PATCH", model_path(name), {"replicas": replicas})
 
     @call
     def terminate(self, name: str) -> Steps[None]:
         """Stop a model or cancel its launch. Returns once the name and the memory are free."""
-        yield from self._send(self._request("DELETE", _model_path(name)))
+        yield from self._send(self._request("DELETE", model_path(name)))
 
     @call
     def replicas(self, name: str) -> Steps[list[ReplicaView]]:
         """A model's replicas."""
-        return self._fetch(list[ReplicaView], "GET", _model_path(name, "/replicas"))
+        return self._fetch(list[ReplicaView], "GET", model_path(name, "/replicas"))
 
     @call
     def events(self, name: str) -> Steps[list[ModelEvent]]:
         """What has happened to a model."""
-        return self._fetch(list[ModelEvent], "GET", _model_path(name, "/events"))
+        return self._fetch(list[ModelEvent], "GET", model_path(name, "/events"))
 
     @call
     def logs(self, name: str, lines: int = 200) -> Steps[str]:
         """The end of a model's log."""
-        return (yield from self._send(self._request("GET", _model_path(name, "/logs"), lines=lines))).text
+        return (yield from self._send(self._request("GET", model_path(name, "/logs"), lines=lines))).text
 
     @call
     def read_logs(
@@ -302,12 +303,12 @@ class Routes(BaseClient[IsAsync]):
             with launch_bar(name) as show:
                 return (yield from self._wait_ready(name, show))
         while True:
-            progress = yield from self._fetch(Progress, "GET", _model_path(name, "/progress"))
+            progress = yield from self._fetch(Progress, "GET", model_path(name, "/progress"))
             if progress.error:
                 raise errors.LaunchError(progress.error, 400, "launch_failed")
             on_progress(progress)
             if progress.stage == "ready":
-                return (yield from self._fetch(ModelInfo, "GET", _model_path(name)))
+                return (yield from self._fetch(ModelInfo, "GET", model_path(name)))
             yield Pause(_POLL_SECONDS)
 
     def _describe(self, name: str) -> Steps[ModelInfo]:
@@ -317,7 +318,7 @@ class Routes(BaseClient[IsAsync]):
             aliased = [info for info in models if name in info.aliases]
             if len(found := aliased or [info for info in models if info.source == name]) == 1:
                 return found[0]
-        return (yield from self._fetch(ModelInfo, "GET", _model_path(name)))
+        return (yield from self._fetch(ModelInfo, "GET", model_path(name)))
 
     def _describe_reader(self, model: str) -> Steps[ModelInfo]:
         """A model tells how it reads once it has loaded, which an idle one may not have since a restart."""
@@ -328,7 +329,7 @@ class Routes(BaseClient[IsAsync]):
         check_task(model, info.task or "chat", "chat")
         if not info.reading:
             yield from self._post_chat(RequestBody.of(model, "Wake up."), "/v1/chat/count")
-            info = yield from self._fetch(ModelInfo, "GET", _model_path(model))
+            info = yield from self._fetch(ModelInfo, "GET", model_path(model))
         if not info.reading:
             raise errors.ServerError(
                 "This server is too old for `read`. Upgrade vlplat there, and restart it."
@@ -373,10 +374,3 @@ class Routes(BaseClient[IsAsync]):
         except VlplatError as error:
             body.name_files(error, fields)
             raise
-
-
-def _model_path(name: str, suffix: str = "") -> str:
-    if not name.strip(".") or "/" in name or not name.isprintable():
-        message = f"No model can be named {name!r}. `vlplat list` shows the names."
-        raise errors.NotFoundError(message, 404, "model_not_found")
-    return f"/v1/models/{quote(name, safe='')}{suffix}"

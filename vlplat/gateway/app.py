@@ -29,6 +29,7 @@ from vlplat.gateway.routes.keys import key_routes
 from vlplat.gateway.routes.logs import log_routes
 from vlplat.gateway.routes.models import model_routes
 from vlplat.gateway.routes.operations import RpcEndpoint, operation_routes
+from vlplat.gateway.routes.rollout import rollout_routes
 from vlplat.gateway.routes.usage import usage_routes
 from vlplat.gateway.routing.router import Router
 from vlplat.media.fetch import Fetcher
@@ -53,6 +54,7 @@ def create_app(
         *(dialect_routes(service) for dialect_routes in DIALECT_ROUTES),
         inspection_routes(service),
         pooling_routes(service),
+        rollout_routes(supervisor, router.table),  # before the route that takes any two segments for a hub id
         model_routes(supervisor, router),
         key_routes(supervisor, router.table, access),
         usage_routes(usage, router.table),

@@ -38,3 +38,13 @@ def plan_for_all(plans: Sequence[Plan], replicas: int) -> Plan:
             f"  {remedy.text}"
         )
     return plan
+
+
+def shortcoming(plan: Plan, other: Plan) -> str | None:
+    """What a replica with `plan` could not do as one with `other` does, to follow "it would have"."""
+    if plan.context_length < other.context_length:
+        return f"a context of {plan.context_length:,} tokens, and not {other.context_length:,}"
+    if plan.default_image_tokens < other.default_image_tokens:
+        return f"{plan.default_image_tokens:,} tokens for an image, and not {other.default_image_tokens:,}"
+    own, others = (list(each.device_map.values()).count(HOST) for each in (plan, other))
+    return f"{own} modules on the CPU, and not {others}" if own > others else None

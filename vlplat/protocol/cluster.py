@@ -23,6 +23,25 @@ class Heartbeat:
     free_bytes: int = 0  # on its GPUs, or else on its host
     leaving: bool = False
     stats: dict[str, ReplicaStats] = field(default_factory=dict)
+    machine: str = ""  # the same for workers that would fail together
+
+
+@dataclass(frozen=True)
+class UpdateRequest:
+    ref: str | None = None  # None keeps the model's
+    options: dict[str, Any] = field(default_factory=dict)  # None stands for an option's default
+    replace: bool = False  # the options that are not given return to their defaults
+    replicas: int | None = None
+    stop_first: bool = False
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    """Replicas of one version give the same answers, so one can continue another's."""
+
+    launch_id: str
+    digest: str
+    resumes: bool = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -36,6 +55,11 @@ class Route:
     resumes: bool
     refusal: str | None  # why a request should not wait for a replica
     complete: bool = True  # False while a restarted supervisor has yet to hear from some workers
+    versions: dict[str, ModelVersion] = field(default_factory=dict)  # of `replicas`
+    update_id: str | None = None  # of the launch that is taking over
+
+    def version_of(self, replica_id: str) -> ModelVersion:
+        return self.versions.get(replica_id) or ModelVersion(self.launch_id, "", self.resumes)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ NEUTRAL_SAMPLING = {
 }
 # Those that only a model which writes answers has a use for.
 OF_ANSWERS = ("system", *NEUTRAL_SAMPLING, "max_tokens")
+# Those that say something of one checkpoint, and so do not pass to another in an update.
+OF_A_CHECKPOINT = ("revision", "lora", "processor", "chat_template", "device_map", "trust_remote_code")
 _DEFAULT = "For requests that do not say."
 
 

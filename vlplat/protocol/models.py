@@ -18,7 +18,9 @@ from vlplat.protocol.sizes import parse_size
 
 Status = Literal["CREATING", "LOADING", "READY", "IDLE", "TERMINATING", "ERROR"]
 ExitCause = Literal["stopped", "refused", "crash", "hang", "memory"]
-Stage = Literal["pending", "downloading", "loading", "warming up", "ready", "failed"]
+Stage = Literal["pending", "downloading", "loading", "warming up", "draining", "ready", "failed"]
+# Of an update's replica: whether it loads beside the model's old ones, or once one of them has stopped.
+Replacing = Literal["beside", "in place"]
 
 REMOTE_CODE, VLLM, LLAMACPP = "remote-code", "vllm", "llamacpp"
 REVISION = re.compile(r"\w[\w.+@=-]*(/\w[\w.+@=-]*)*")  # it becomes part of a path in the hub's cache
@@ -140,6 +142,14 @@ class Launch:
     options: LaunchOptions
     id: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)  # a name can be used again
 
+    def updated(self, source: str, options: LaunchOptions) -> "Launch":
+        return Launch(self.name, source, options, f"{lineage_of(self.id)}.{uuid.uuid4().hex[:12]}")
+
+
+def lineage_of(launch_id: str) -> str:
+    """What the ids of a launch and of all its updates have in common."""
+    return launch_id.partition(".")[0]
+
 
 class Progress(BaseModel):
     stage: Stage = "pending"
@@ -189,11 +199,24 @@ class ReplicaInfo(BaseModel):
     pid: int | None = None
     commit: str | None = None  # of the hub's repository, once that is known
     part_commits: dict[str, str] = {}  # of any other that holds its adapter, its base or its processor
+    digest: str = ""  # of its checkpoint's files, which can change in a folder
+    replaces: list[str] = []  # the old replicas whose memory it waits for
+    has_grace: bool = False  # it is stopping, and its requests have longer than usual
     plan: Plan | None = None
     loaded: Loaded | None = None
     answered: bool = False  # it has completed a request
     idle: bool = False  # for its model's idle timeout
     exit: Exit | None = None
+
+
+class UpdateInfo(BaseModel):
+    """An update that is under way."""
+
+    source: str
+    options: dict[str, Any] = {}  # as in `ModelInfo`
+    replicas: int
+    ready_replicas: int  # of the new ones
+    is_reverting: bool = False  # it failed or was cancelled, and the old replicas are returning
 
 
 class ModelInfo(BaseModel):
@@ -217,6 +240,7 @@ class ModelInfo(BaseModel):
     ready_replicas: int = 0
     was_ready: bool = False  # at some time since its launch, also before a restart
     error: str | None = None
+    update: UpdateInfo | None = None
     family: str | None = None
     task: Task | None = None
     dimensions: int | None = None

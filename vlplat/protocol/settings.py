@@ -66,6 +66,10 @@ def drain_timeout() -> float:
     return seconds("VLPLAT_DRAIN_TIMEOUT", 30)
 
 
+def update_drain_timeout() -> float:
+    return seconds("VLPLAT_UPDATE_DRAIN_TIMEOUT", 1800)
+
+
 def worker_timeout() -> float:
     return seconds("VLPLAT_WORKER_TIMEOUT", 15)
 

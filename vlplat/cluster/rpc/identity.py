@@ -68,6 +68,12 @@ def worker_name(prefix: str = "") -> Iterator[str]:
         return
 
 
+def machine_id() -> str:
+    """Containers have host names of their own, and share their kernel's boot id."""
+    named, boot_id = os.environ.get("VLPLAT_MACHINE", "").strip(), Path("/proc/sys/kernel/random/boot_id")
+    return named or (boot_id.read_text().strip() if os.access(boot_id, os.R_OK) else socket.gethostname())
+
+
 def _writable_home() -> Path:
     home = settings.home()
     try:

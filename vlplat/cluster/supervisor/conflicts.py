@@ -13,7 +13,9 @@ def other_launch(running: Launch, asked: Launch) -> VlplatError:
     other = running.source
     if running.source == asked.source:
         other = f"with other options: {_differences(running.options, asked.options)}"
-    message = f"{running.name} is already running {other}. Terminate it first, or give another --name."
+    message = (
+        f"{running.name} is already running {other}. `vlplat update` changes it; or give another --name."
+    )
     return VlplatError(message, 409, "name_taken", "model_uid")
 
 
@@ -30,10 +32,15 @@ def changed_files(name: str, files: Sequence[str]) -> VlplatError:
     listed = ", ".join(files[:_FILES_NAMED]) + ", …" * (len(files) > _FILES_NAMED)
     return VlplatError(
         f"{name} is already running, and its files have changed since it was loaded: {listed}. To serve the "
-        "new ones, terminate it and launch it again.",
+        "new ones, run `vlplat update` on it.",
         409,
         "checkpoint_changed",
     )
+
+
+def updating(name: str) -> VlplatError:
+    message = f"{name} is being updated. Wait for that, or end it with `vlplat update NAME --cancel`."
+    return VlplatError(message, 409, "update_in_progress")
 
 
 def terminated(name: str, before: str) -> VlplatError:

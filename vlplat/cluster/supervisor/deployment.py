@@ -2,9 +2,19 @@
 
 from dataclasses import dataclass, field, replace
 
-from vlplat.protocol.cluster import Route
+from vlplat.protocol.cluster import ModelVersion, Route
 from vlplat.protocol.launch import Task
-from vlplat.protocol.models import LLAMACPP, Launch, Loaded, ModelInfo, Progress, ReplicaInfo, Status
+from vlplat.protocol.models import (
+    LLAMACPP,
+    Launch,
+    Loaded,
+    ModelInfo,
+    Progress,
+    Replacing,
+    ReplicaInfo,
+    Status,
+    UpdateInfo,
+)
 
 
 @dataclass
@@ -16,10 +26,37 @@ class ReplicaRecord:
     asked_at: float | None = None  # when its worker was last told to start or stop it
     failed_starts: int = 0
     ready_at: float | None = None
+    replacing: Replacing | None = None
+    grace: float | None = None  # seconds for its requests to finish, where that is not the usual
 
     @property
     def counts(self) -> bool:
         return not self.stopping and self.info.status != "TERMINATING"
+
+    def stop(self, grace: float | None = None) -> None:
+        self.stopping, self.asked_at, self.grace = True, None, grace
+
+
+@dataclass
+class Update:
+    # These are stored.
+    target: "Deployment"  # the new launch, with its own replicas
+    stop_first: bool
+    failure: str | None = None  # once it has one, the old replicas take over again
+
+    has_switched: bool = False  # replicas of the one launch have begun to give way to the other's
+    setback: str | None = None  # why those that are taking over cannot
+    crashes: int = 0
+
+
+@dataclass(frozen=True)
+class Move:
+    """One replica, whose replacement is starting on another worker."""
+
+    old_id: str
+    new_id: str
+    worker: str
+    reason: str
 
 
 @dataclass
@@ -33,6 +70,8 @@ class Deployment:
     commit: str | None = None  # of the hub's repository, as the first replica found it
     part_commits: dict[str, str] = field(default_factory=dict)  # likewise, of a fine-tune's other parts
     task: Task | None = None  # as last loaded, so that it is known while the model is idle
+    update: Update | None = None
+    update_error: str | None = None  # why the last one failed
 
     replicas: dict[str, ReplicaRecord] = field(default_factory=dict)
     loaded: Loaded | None = None
@@ -49,6 +88,23 @@ class Deployment:
     crashes: int = 0  # since the last completed request
     restarts: int = 0
     not_before: float = 0.0
+    move: Move | None = None
+    spread_to: set[str] = field(default_factory=set)  # workers that have joined, and may take a replica
+    unfit: dict[str, str] = field(default_factory=dict)  # by worker, why no replica could move there
+
+    @property
+    def versions(self) -> list["Deployment"]:
+        return [self, self.update.target] if self.update else [self]
+
+    @property
+    def counted(self) -> list[ReplicaRecord]:
+        return [replica for replica in self.replicas.values() if replica.counts]
+
+    @property
+    def serving(self) -> list[ReplicaRecord]:
+        """An update's replicas take requests as they become ready, unless theirs is another task."""
+        target = self.update and self.update.target
+        return self.ready + (target.ready if target and self.task in (None, target.task) else [])
 
     @property
     def ready(self) -> list[ReplicaRecord]:
@@ -57,18 +113,21 @@ class Deployment:
     @property
     def has_known_weights(self) -> bool:
         """Until then, two workers could each take another commit. Even a folder can name a base on a hub."""
-        is_past_download = any(replica.info.status != "CREATING" for replica in self.replicas.values())
+        is_past_download = any(replica.info.status != "CREATING" for replica in self.counted)
         return bool(self.commit or self.part_commits) or is_past_download
 
     @property
     def status(self) -> Status:
         if self.terminating:
             return "TERMINATING"
+        if self.update and self.serving:
+            return "READY"
         if self.failure:
             return "ERROR"
         if self.idle or self.ready:
             return "IDLE" if self.idle else "READY"
-        return "LOADING" if any(r.info.status == "LOADING" for r in self.replicas.values()) else "CREATING"
+        replicas = (replica for version in self.versions for replica in version.replicas.values())
+        return "LOADING" if any(replica.info.status == "LOADING" for replica in replicas) else "CREATING"
 
     def satisfies(self, launch: Launch) -> bool:
         """With no ranks, `--tp 1` and no `--tp` are the same launch."""
@@ -80,6 +139,7 @@ class Deployment:
     def scale(self, replicas: int) -> None:
         self.wanted, self.scaled_to, self.proven = replicas, replicas, min(self.proven, replicas)
         self.refused, self.not_before, self.problem, self.shortfall = {}, 0.0, None, None
+        self.move = None
         self.wake()
 
     def wake(self) -> None:
@@ -97,7 +157,7 @@ class Deployment:
         return min(coming, key=lambda progress: progress.progress, default=Progress(error=self.problem))
 
     def describe(self) -> ModelInfo:
-        ready = len(self.ready)
+        ready = len(self.serving)
         info = ModelInfo(
             id=self.launch.name,
             created=self.created,
@@ -113,6 +173,15 @@ class Deployment:
             **self.loaded.model_dump() if self.loaded else {},
         )
         info.task = info.task or self.task
+        if self.update:
+            target = self.update.target
+            info.update = UpdateInfo(
+                source=target.launch.source,
+                options=target.launch.options.given(),
+                replicas=target.wanted,
+                ready_replicas=len(target.ready),
+                is_reverting=bool(self.update.failure),
+            )
         return _in_xinferences_words(info, info.task or self.launch.options.task)
 
     def route(self, complete: bool) -> Route:
@@ -120,18 +189,26 @@ class Deployment:
         refusal = None
         if self.terminating:
             refusal = f"{name} is being terminated."
-        elif info.error:
+        elif info.error and (self.failure or not self.update):
             refusal = f"{name} is not running. {info.error}"
         elif not self.proven:
             refusal = f"{name} is not ready ({self.progress().stage}). Try again shortly."
+        serving = [] if self.terminating else [replica.info for replica in self.serving]
         return Route(
             info,
             self.launch.id,
-            {} if self.terminating else {r.info.replica_id: r.info.address or "" for r in self.ready},
+            {own.replica_id: own.address or "" for own in serving},
             self.launch.options.max_queue * self.wanted,
             bool(self.loaded and self.loaded.resumes),
             refusal,
             complete,
+            {
+                own.replica_id: ModelVersion(
+                    own.launch_id, own.digest, bool(own.loaded and own.loaded.resumes)
+                )
+                for own in serving
+            },
+            self.update.target.launch.id if self.update else None,
         )
 
 

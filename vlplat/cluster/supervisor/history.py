@@ -1,8 +1,10 @@
 """What has happened to each model, in memory, so that reading it never waits for the disk."""
 
+import time
 from collections import deque
 from collections.abc import Iterable
 from itertools import count, islice
+from typing import Any
 
 from vlplat.protocol.api.views import Crash
 from vlplat.protocol.cluster import ModelEvent
@@ -32,6 +34,9 @@ class History:
             self._drop_oldest(model)
         if len(self._entries) > EVENTS_IN_ALL:
             self._drop_oldest(next(iter(self._entries.values()))[0])
+
+    def note(self, model: str, kind: Any, text: str, **fields: Any) -> None:
+        self.record(model, ModelEvent(event_type=kind, event_ts=time.time(), event_content=text, **fields))
 
     def of(self, model: str) -> list[ModelEvent]:
         return [self._entries[number][1] for number in self._of_model.get(model, ())]

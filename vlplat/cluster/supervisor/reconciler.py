@@ -1,8 +1,6 @@
 """What should run, what does run, and what to do about the difference. No I/O happens here."""
 
 import time
-import uuid
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +8,14 @@ from typing import Any
 from cachetools import LRUCache, TTLCache
 
 from vlplat.cluster.supervisor import conflicts
-from vlplat.cluster.supervisor.deployment import Deployment, ReplicaRecord
+from vlplat.cluster.supervisor.deployment import Deployment, ReplicaRecord, Update
+from vlplat.cluster.supervisor.rollout.moves import Mover
+from vlplat.cluster.supervisor.rollout.placer import Placer, WorkerRecord
+from vlplat.cluster.supervisor.rollout.updates import Updater
 from vlplat.cluster.supervisor.state import ClusterState
-from vlplat.protocol.cluster import Heartbeat, ModelEvent, ReplicaStats
+from vlplat.protocol.cluster import Heartbeat
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.models import Exit, Launch, Progress, ReplicaInfo
+from vlplat.protocol.models import Exit, Launch, Progress, Replacing, ReplicaInfo, lineage_of
 
 MAX_RESTARTS = 6  # with no request completed between them. Two requests that crash it cost no more.
 _STABLE_SECONDS = 600.0  # a replica that lived this long was in no crash loop
@@ -29,23 +30,14 @@ class Start:
     launch: Launch = field(hash=False)  # its options can hold a dict
     commit: str | None = None
     part_commits: dict[str, str] = field(default_factory=dict, compare=False)
+    replacing: Replacing | None = None
 
 
 @dataclass(frozen=True)
 class Stop:
     worker: str
     replica_id: str
-
-
-@dataclass
-class WorkerRecord:
-    address: str
-    last_seen: float
-    free_bytes: int = 0
-    leaving: bool = False
-    replicas: dict[str, Deployment] = field(default_factory=dict)  # the model of each, by id
-    orphans: set[str] = field(default_factory=set)  # replicas of models that we do not know
-    stats: dict[str, ReplicaStats] = field(default_factory=dict)
+    grace: float | None = None
 
 
 class Reconciler:
@@ -55,6 +47,11 @@ class Reconciler:
         self._state, self._clock, self._worker_timeout = state, clock, worker_timeout
         self.models = state.models
         self.workers: dict[str, WorkerRecord] = {}
+        self.placer = Placer(self.workers, state.drained)
+        self.updater, self.mover = (
+            Updater(state, self.placer),
+            Mover(state, self.placer, clock, worker_timeout),
+        )
         self._awaited, self._started_at = set(state.stored_workers), clock()
         self._failures: LRUCache[str, str] = LRUCache(256)  # the name is free, the cause still visible
         self._gone: TTLCache[str, None] = TTLCache(256, 24 * 3600, clock)  # workers
@@ -72,8 +69,10 @@ class Reconciler:
     def check_launch(self, launch: Launch, replicas: int | None) -> Deployment | None:
         """What `want` would add, or None where that runs already. It changes nothing."""
         name, model = launch.name, self.models.get(launch.name)
+        if model and model.update:
+            raise conflicts.updating(name)
         if model is None or (model.failure and not model.replicas):
-            conflicts.check_aliases(launch, (other.launch for other in self.models.values()))
+            self._check_aliases(launch)
             return Deployment(launch, int(time.time()), replicas or (model.wanted if model else 1))
         if model.terminating or model.failure:
             raise VlplatError(f"{name} is being terminated. Launch it again in a moment.", 409, "name_taken")
@@ -94,8 +93,30 @@ class Reconciler:
         else:
             self.models[launch.name].shortfall = None
 
+    def check_update(self, model: Deployment, update: Update) -> Update | None:
+        """None where that very update is under way. It changes nothing."""
+        name, target = model.launch.name, update.target
+        if running := model.update:
+            asked = target.launch, target.wanted, update.stop_first, None
+            if asked == (running.target.launch, running.target.wanted, running.stop_first, running.failure):
+                return None
+            raise conflicts.updating(name)
+        if model.terminating:
+            raise conflicts.terminated(name, "it was updated")
+        if model.proven < model.wanted and not model.failure:
+            message = f"{name} is still starting. Update it once it is ready, or terminate it."
+            raise VlplatError(message, 409, "model_not_ready")
+        self._check_aliases(target.launch)
+        return update
+
+    def _check_aliases(self, launch: Launch) -> None:
+        conflicts.check_aliases(
+            launch, (own.launch for model in self.models.values() for own in model.versions)
+        )
+
     def find_running(self, name: str) -> Deployment:
-        model = self.find(name)
+        if (model := self.find(name)).update:
+            raise conflicts.updating(name)
         if model.terminating or model.failure:
             raise VlplatError(f"{name} is not running. Launch it again.", 409, "model_not_ready")
         return model
@@ -115,6 +136,7 @@ class Reconciler:
 
     def terminate(self, model: Deployment) -> None:
         model.terminating, self._terminated[model.launch.name] = True, bool(model.proven)
+        self.updater.abandon(model)
         self._state.note_changed(model.launch.name)
 
     def find(self, name: str) -> Deployment:
@@ -143,10 +165,11 @@ class Reconciler:
                 return False
             if beat.worker not in self._awaited:
                 self._state.note_worker(beat.worker, True)
-            worker = self.workers[beat.worker] = WorkerRecord(beat.address, self._clock())
+            worker = self.workers[beat.worker] = WorkerRecord("", self._clock())
             self._awaited.discard(beat.worker)
-            for model in (model for model in self.models.values() if model.problem):
-                model.not_before = 0.0  # it may fit there
+        if worker.address != beat.address:  # it is new, or has restarted
+            worker.machine, worker.joined_at = beat.machine or beat.worker, self._clock()
+            self.mover.note_joined(beat.worker)
         worker.address, worker.last_seen = beat.address, self._clock()
         for replica_id, model in worker.replicas.items():
             before, now = worker.stats.get(replica_id, {}), beat.stats.get(replica_id, {})
@@ -165,7 +188,8 @@ class Reconciler:
 
     def start_failed(self, action: Start, reason: str) -> None:
         """A worker that sends heartbeats and cannot be called would otherwise hold a launch for ever."""
-        model = self.models.get(action.launch.name)
+        worker = self.workers.get(action.worker)
+        model = worker and worker.replicas.get(action.replica_id)
         if model and (replica := model.replicas.get(action.replica_id)) and not replica.reported:
             replica.failed_starts += 1
             # A dead worker is dropped before this.
@@ -173,21 +197,30 @@ class Reconciler:
                 model.refused[self._remove(model, action.replica_id).worker] = reason
 
     def _observe_replica(self, worker: str, info: ReplicaInfo) -> None:
-        model = self.models.get(info.model_uid)
         if info.exit:
-            kind: Any = "INFO" if info.exit.cause == "stopped" else "ERROR"
+            kind = "INFO" if info.exit.cause == "stopped" else "ERROR"
             fields = {"replica_id": info.replica_id, "worker": worker, "exit": info.exit.model_dump()}
-            self._state.history.record(info.model_uid, _event(kind, info.exit.message, **fields))
-        if model is None or model.launch.id != info.launch_id:
-            if not info.exit and info.status != "TERMINATING":
+            self._state.history.note(info.model_uid, kind, info.exit.message, **fields)
+        named = self.models.get(info.model_uid)
+        if named is None or lineage_of(named.launch.id) != lineage_of(info.launch_id):
+            if not info.exit and (info.status != "TERMINATING" or info.has_grace):
                 self.workers[worker].orphans.add(info.replica_id)
             return
+        model = self.workers[worker].replicas.get(info.replica_id) or next(
+            (version for version in named.versions if version.launch.id == info.launch_id), named
+        )
         if info.exit:
             if info.replica_id in model.replicas:
-                self._after_exit(model, self._remove(model, info.replica_id), info.exit, info)
+                self._after_exit(named, self._remove(model, info.replica_id), info.exit, info)
             return
         replica = model.replicas.setdefault(info.replica_id, ReplicaRecord(info, worker))
         self.workers[worker].replicas[info.replica_id] = model
+        is_outdated = model.launch.id != info.launch_id  # an update has replaced it
+        if not replica.stopping and (is_outdated or info.has_grace):
+            replica.stop(None if named.terminating else self.updater.grace)
+        if is_outdated:
+            replica.info, replica.reported = info, True
+            return
         if info.answered and not replica.info.answered:
             model.crashes = 0
         if info.commit and not model.commit and not model.terminating:
@@ -206,7 +239,10 @@ class Reconciler:
                 self._state.note_changed(model.launch.name)
 
     def _after_exit(self, model: Deployment, replica: ReplicaRecord, how: Exit, info: ReplicaInfo) -> None:
-        if how.cause == "stopped" or replica.stopping:
+        if how.cause == "stopped" or replica.stopping or self.updater.note_exit(model, replica, how, info):
+            return
+        if model.move and model.move.new_id == info.replica_id:
+            model.refused[replica.worker] = how.message
             return
         is_trial = model.wanted > model.proven and len(model.ready) >= model.proven
         if info.loaded is None and (how.cause == "refused" or is_trial):
@@ -257,13 +293,20 @@ class Reconciler:
         actions: list[Start | Stop] = [Stop(n, id_) for n, w in self.workers.items() for id_ in w.orphans]
         for model in list(self.models.values()):
             self._balance(model)
-            actions += self._pending_actions(model)
+            actions += (action for own in model.versions for action in self._pending_actions(own))
             if model.terminating and not model.replicas and self.is_settled(model):
                 del self.models[model.launch.name]
         return actions
 
     def _balance(self, model: Deployment) -> None:
-        ready, settled = model.ready, self.is_settled(model)
+        settled = self.is_settled(model)
+        if model.update and settled and self.updater.advance(model):
+            self._add_replicas(model, 0 if model.failure or model.idle else model.wanted)
+        if model.update:
+            return
+        if settled:
+            self.mover.advance(model)
+        ready = model.ready
         if len(ready) >= model.wanted:
             model.refused, model.problem = {}, None
         proven = max(model.proven, min(len(ready), model.wanted))
@@ -274,21 +317,12 @@ class Reconciler:
             model.proven, model.idle = proven, idle
             self._state.note_changed(model.launch.name)
 
-        counted = [replica for replica in model.replicas.values() if replica.counts]
         goal = 0 if model.terminating or model.failure or model.idle else model.wanted
         if goal and settled:
             self._note_recovery(model, len(ready))
-        on_worker = Counter(replica.worker for replica in counted)
-        while len(counted) > goal:  # the least advanced first, then on the fullest worker, idle, newest
-            surplus = max(
-                counted, key=lambda r: (r.ready_at is None, on_worker[r.worker], r.info.idle, r.ready_at or 0)
-            )
-            counted.remove(surplus)
-            on_worker[surplus.worker] -= 1
-            surplus.stopping, surplus.asked_at = True, None
-        goal = goal if model.has_known_weights else min(goal, 1)
-        if len(counted) < goal and settled and self._clock() >= model.not_before:
-            self._add_replicas(model, goal - len(counted), on_worker)
+        self.placer.trim(model, goal + bool(goal and model.move))
+        if settled:
+            self._add_replicas(model, goal)
 
     def _note_recovery(self, model: Deployment, ready: int) -> None:
         if ready < model.proven:
@@ -298,34 +332,20 @@ class Reconciler:
             self._note(model, "INFO", f"It has recovered. Replicas ready: {ready} of {model.wanted}.")
         model.is_degraded = model.is_waking = False
 
-    def _add_replicas(self, model: Deployment, count: int, on_worker: Counter[str]) -> None:
-        """The worker plans it against its own devices, and may refuse; then the next is asked."""
-        open_to_it = {n: w for n, w in self.workers.items() if not w.leaving and n not in model.refused}
-        if not open_to_it:
-            if model.refused:
-                self._after_all_refused(model)
-            return
-        for _ in range(count):
-            name = min(
-                open_to_it,
-                key=lambda n: (on_worker[n], len(open_to_it[n].replicas), -open_to_it[n].free_bytes),
-            )
-            info = ReplicaInfo(
-                replica_id=uuid.uuid4().hex[:12], model_uid=model.launch.name, launch_id=model.launch.id
-            )
-            model.replicas[info.replica_id] = ReplicaRecord(info, name)
-            open_to_it[name].replicas[info.replica_id] = model
-            on_worker[name] += 1
+    def _add_replicas(self, model: Deployment, goal: int) -> None:
+        """If a worker refuses, the next is asked."""
+        missing = (goal if model.has_known_weights else min(goal, 1)) - len(model.counted)
+        if missing > 0 and self._clock() >= model.not_before:
+            if among := self.placer.open_workers(model.refused):
+                self.placer.add(model, among, missing)
+            elif refusal := self.placer.refusal(model.refused):
+                self._after_all_refused(model, refusal)
 
-    def _after_all_refused(self, model: Deployment) -> None:
+    def _after_all_refused(self, model: Deployment, refusal: str) -> None:
         """A launch that has never worked is given up, unless a restart interrupted it. Else it is retried."""
         if any(replica.counts and replica.info.status != "READY" for replica in model.replicas.values()):
             return  # the outcome is known once those have loaded
-        (worker, reason), *others = model.refused.items()
-        model.problem = (
-            f"None of {len(others) + 1} workers can run it. {worker}: {reason}" if others else reason
-        )
-        model.refused = {}
+        model.problem, model.refused = refusal, {}
         if model.wanted == model.proven or (model.restored and not model.proven):
             model.not_before, model.rounds = self._clock() + _back_off(model.rounds + 2), model.rounds + 1
         elif model.proven:  # it keeps as many as there is room for
@@ -347,19 +367,17 @@ class Reconciler:
                 self._remove(model, replica_id)
                 yield Stop(replica.worker, replica_id)
             elif replica.asked_at is None or now - replica.asked_at > _REPEAT_SECONDS:
-                if replica.stopping and replica.info.status != "TERMINATING":
+                is_too_slow = replica.info.has_grace and not replica.grace
+                if replica.stopping and (replica.info.status != "TERMINATING" or is_too_slow):
                     replica.asked_at = now
-                    yield Stop(replica.worker, replica_id)
+                    yield Stop(replica.worker, replica_id, replica.grace)
                 elif not replica.reported:
                     replica.asked_at = now
-                    yield Start(replica.worker, replica_id, model.launch, model.commit, model.part_commits)
+                    commits = model.commit, model.part_commits
+                    yield Start(replica.worker, replica_id, model.launch, *commits, replica.replacing)
 
     def _note(self, model: Deployment, kind: Any, text: str, **fields: Any) -> None:
-        self._state.history.record(model.launch.name, _event(kind, text, **fields))
-
-
-def _event(kind: Any, text: str, **fields: Any) -> ModelEvent:
-    return ModelEvent(event_type=kind, event_ts=time.time(), event_content=text, **fields)
+        self._state.history.note(model.launch.name, kind, text, **fields)
 
 
 def _back_off(step: int) -> float:

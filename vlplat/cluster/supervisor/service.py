@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from copy import copy
 from pathlib import Path
-from typing import Any
 
 from vlplat.cluster.rpc.actors import Arguments, Method, Peer, PeerGoneError, Result
 from vlplat.cluster.rpc.joining import WORKER
@@ -30,8 +29,8 @@ from vlplat.models.registry import load_registry
 from vlplat.placement.replicas import plan_for_all
 from vlplat.protocol import settings
 from vlplat.protocol.api.downloads import DeletedDownload, Downloads
-from vlplat.protocol.api.views import Catalogue, Crash
-from vlplat.protocol.cluster import Heartbeat, ModelEvent, ReplicaStats, RouteUpdate
+from vlplat.protocol.api.views import Catalogue, Crash, UpdateStarted, WorkerView
+from vlplat.protocol.cluster import Heartbeat, ModelEvent, ReplicaStats, RouteUpdate, UpdateRequest
 from vlplat.protocol.errors import VlplatError, launch_error, no_model_log
 from vlplat.protocol.keys import KEYS_LOST, KeyInfo, KeyRole, NewKey
 from vlplat.protocol.models import Launch, LaunchOptions, ModelInfo, Progress, ReplicaInfo, check_name
@@ -56,6 +55,7 @@ class Supervisor:
         self._peers: dict[str, Peer[Worker]] = {}
         self._stale, self._reconciled = asyncio.Event(), Notifier()
         self._keyring, self._is_temporary = Keyring(store), store.is_temporary
+        self._rollouts = Rollouts(self._reconciler, store, self._writer, self._reconciled, self._stale.set)
         self._usage = UsageCollector(store.path.with_name("usage.db"))
         if self._keyring.has_lost_keys:
             logger.error("%s The file is %s.", KEYS_LOST, store.path)
@@ -154,6 +154,25 @@ class Supervisor:
             raise error
         return model.describe()
 
+    async def update(self, name: str, request: UpdateRequest) -> UpdateStarted:
+        await self._require_worker()
+        return await self._rollouts.update(name, request)
+
+    async def update_progress(self, name: str) -> Progress:
+        return self._rollouts.progress(name)
+
+    async def wait_updated(self, name: str) -> None:
+        await self._rollouts.wait_updated(name)
+
+    async def cancel_update(self, name: str) -> None:
+        await self._rollouts.cancel_update(name)
+
+    async def drain(self, worker: str, wait: bool) -> WorkerView:
+        return await self._rollouts.drain(worker, wait)
+
+    async def undrain(self, worker: str) -> None:
+        await self._rollouts.undrain(worker)
+
     async def wake(self, name: str) -> None:
         self._reconciler.wake(name)
         self._stale.set()
@@ -180,7 +199,8 @@ class Supervisor:
         """Each beside its worker's name."""
         return [
             (r.worker, r.info if r.counts else r.info.model_copy(update={"status": "TERMINATING"}))
-            for r in self._reconciler.find(name).replicas.values()
+            for version in self._reconciler.find(name).versions
+            for r in version.replicas.values()
         ]
 
     async def events(self, name: str) -> list[ModelEvent]:
@@ -225,15 +245,8 @@ class Supervisor:
     async def usage(self, wanted: UsageFilter, journal_id: str) -> str:
         return await self._usage.read_json(wanted, journal_id)
 
-    async def workers(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "name": name,
-                "address": worker.address,
-                "models": sorted(m.launch.name for m in worker.replicas.values()),
-            }
-            for name, worker in self._reconciler.workers.items()
-        ]
+    async def workers(self) -> list[WorkerView]:
+        return self._rollouts.workers()
 
     async def stats(self) -> tuple[int, dict[str, int], list[tuple[str, str, str, ReplicaStats]]]:
         """The number of workers; each model's restarts; and each replica's model, id, worker and stats."""
@@ -340,9 +353,10 @@ class Supervisor:
                     action.launch,
                     action.commit,
                     action.part_commits,
+                    action.replacing,
                 )
             else:
-                await self._call(worker, Worker.stop_replica, replica_id)
+                await self._call(worker, Worker.stop_replica, replica_id, action.grace)
         except VlplatError as error:
             logger.warning(
                 "%s of %s failed, and is tried again: %s", type(action).__name__, replica_id, error

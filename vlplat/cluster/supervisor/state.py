@@ -13,6 +13,7 @@ class ClusterState:
         """It reads the store here, and never again."""
         self.models = {model.launch.name: model for model in store.models()}
         self.stored_workers = store.workers()
+        self.drained = store.drained_workers()
         self.history = History(store.events())
         self._changed_models: set[str] = set()
         self._changed_workers: dict[str, bool] = {}

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from vlplat.cluster.supervisor import history
-from vlplat.cluster.supervisor.deployment import Deployment
+from vlplat.cluster.supervisor.deployment import Deployment, Update
 from vlplat.protocol.cluster import ModelEvent
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.keys import KeyInfo
@@ -51,6 +51,9 @@ MIGRATIONS = [
     "",
     """
     ALTER TABLE keys ADD COLUMN limits TEXT NOT NULL DEFAULT '{}';
+    ALTER TABLE models ADD COLUMN pending_update TEXT;
+    ALTER TABLE models ADD COLUMN update_error TEXT;
+    CREATE TABLE drained_workers (name TEXT PRIMARY KEY);
     """,
 ]
 
@@ -89,6 +92,16 @@ class Store:
     def workers(self) -> set[str]:
         with self._reading():
             return {name for (name,) in self._db.execute("SELECT name FROM workers")}
+
+    def drained_workers(self) -> set[str]:
+        with self._reading():
+            return {name for (name,) in self._db.execute("SELECT name FROM drained_workers")}
+
+    def set_drained(self, worker: str, is_drained: bool) -> None:
+        with self._writing():
+            self._db.execute("DELETE FROM drained_workers WHERE name = ?", (worker,))
+            if is_drained:
+                self._db.execute("INSERT INTO drained_workers VALUES (?)", (worker,))
 
     def events(self) -> list[history.Entry]:
         with self._reading():
@@ -217,15 +230,27 @@ def _row(model: Deployment) -> tuple[object, ...]:
     launch = model.launch
     asked = launch.name, launch.id, launch.source, launch.options.model_dump_json(exclude_defaults=True)
     commits = model.commit, json.dumps(model.part_commits)
-    return *asked, model.created, model.wanted, model.proven, model.idle, *commits, model.task
+    update = model.update and json.dumps(
+        {
+            "target": _row(model.update.target),
+            "stop_first": model.update.stop_first,
+            "failure": model.update.failure,
+        }
+    )
+    error = model.update_error and model.update_error.encode(errors="replace").decode()
+    return *asked, model.created, model.wanted, model.proven, model.idle, *commits, model.task, update, error
 
 
-def _from_row(row: tuple[Any, ...]) -> Deployment:
-    name, launch_id, source, options, created, wanted, proven, idle, commit, part_commits, task = row
+def _from_row(row: Sequence[Any]) -> Deployment:
+    name, launch_id, source, options, created, wanted, proven, idle, commit, part_commits, task = row[:11]
     launch = Launch(name, source, LaunchOptions.model_validate_json(options), launch_id)
-    return Deployment(
+    model = Deployment(
         launch, created, wanted, proven, bool(idle), commit, json.loads(part_commits), task, restored=True
     )
+    update, model.update_error = row[11:13]
+    if fields := update and json.loads(update):
+        model.update = Update(_from_row(fields["target"]), fields["stop_first"], fields["failure"])
+    return model
 
 
 def _as_json(event: ModelEvent) -> str:

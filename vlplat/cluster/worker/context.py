@@ -10,6 +10,9 @@ from vlplat.cluster.worker.reservations import Reservations
 from vlplat.protocol import settings
 from vlplat.protocol.models import Launch
 
+_CHOICES_OF_CODE = {"revision", "lora", "processor", "backend", "trust_remote_code"}
+_CHOICES_OF_CODE |= {"pins", "remote_python", "engine_python", "engine_args"}
+
 
 class CoreAllocator:
     """More threads than cores is far slower than fewer: each operator waits for its slowest thread."""
@@ -45,9 +48,14 @@ class WorkerContext:
         self.cores = CoreAllocator(system.usable_cores())
 
     def allows_code(self, launch: Launch) -> bool:
-        return self.allow_remote_code or launch == self.own_launch
+        """The operator's own model keeps its leave through an update that chooses no other code."""
+        own = self.own_launch
+        return self.allow_remote_code or bool(own and _code_of(own) == _code_of(launch))
 
     def planner_for(self, launch: Launch) -> Planner:
-        return (
-            Planner(self.reservations, allow_remote_code=True) if launch == self.own_launch else self.planner
-        )
+        is_own = self.allows_code(launch) and not self.allow_remote_code
+        return Planner(self.reservations, allow_remote_code=True) if is_own else self.planner
+
+
+def _code_of(launch: Launch) -> tuple[object, ...]:
+    return launch.name, launch.source, launch.options.model_dump(include=_CHOICES_OF_CODE)

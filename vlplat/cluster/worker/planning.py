@@ -76,7 +76,12 @@ class Planner:
         return await self.plan_parts(gathered, options, assumed, replicas)
 
     async def plan_parts(
-        self, gathered: Gathered, options: LaunchOptions, assumed: Sequence[Device] = (), replicas: int = 1
+        self,
+        gathered: Gathered,
+        options: LaunchOptions,
+        assumed: Sequence[Device] = (),
+        replicas: int = 1,
+        without: Sequence[str] = (),
     ) -> Plan:
         path = gathered.parts.model
         with gathered.naming_sources():
@@ -89,7 +94,7 @@ class Planner:
         elif model.runs_bundled_code and not self._allow_remote_code:
             raise remote_code_forbidden()
         else:
-            plan = await self._reservations.plan(model, options, replicas=replicas)
+            plan = await self._reservations.plan(model, options, replicas=replicas, without=without)
         if plan.fits and gathered.disk_refusal and not assumed:
             plan.fits, plan.fitting_replicas, plan.refusal = False, 0, gathered.disk_refusal
         plan.notices += [_NO_WEIGHTS] * is_config_alone

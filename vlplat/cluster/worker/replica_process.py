@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from vlplat import logs, system
 from vlplat.cluster.replica.notices import ANSWERED, CANNOT_LISTEN, LISTENING
@@ -19,16 +20,18 @@ from vlplat.cluster.worker.context import WorkerContext
 from vlplat.cluster.worker.devices import cuda_variables
 from vlplat.cluster.worker.file_stamps import FileStamps
 from vlplat.cluster.worker.planning import LIBRARY_VARIABLES
+from vlplat.cluster.worker.replacement import find_room
 from vlplat.cluster.worker.watchdog import Watchdog
 from vlplat.cluster.worker.watched_process import WatchedProcess
 from vlplat.models.hub.gather import gather
-from vlplat.models.hub.obtain import find_local, obtain_parts, obtain_preview
+from vlplat.models.hub.obtain import find_local, find_newest, obtain_parts, obtain_preview
 from vlplat.models.hub.repository import HubRef, Snapshot
 from vlplat.models.parts import Parts
+from vlplat.placement.footprint import Footprint
 from vlplat.protocol import settings
 from vlplat.protocol.cluster import LAGGING_PID, LAGGING_RANK, LOADED_PERCENT, ReplicaStats
 from vlplat.protocol.errors import VlplatError, as_error, launch_error
-from vlplat.protocol.models import Exit, ExitCause, Launch, Progress, ReplicaInfo, Stage, Status
+from vlplat.protocol.models import Exit, ExitCause, Launch, Progress, Replacing, ReplicaInfo, Stage, Status
 from vlplat.protocol.placement import HOST
 from vlplat.protocol.sizes import format_size
 
@@ -61,6 +64,7 @@ class ReplicaProcess:
         commit: str | None,
         part_commits: Mapping[str, str],
         on_change: Callable[[], None],
+        replacing: Replacing | None = None,
     ) -> None:
         self.info = ReplicaInfo(replica_id=replica_id, model_uid=launch.name, launch_id=launch.id)
         self.stats: ReplicaStats = {}
@@ -68,6 +72,9 @@ class ReplicaProcess:
         self._id, self._context, self._launch, self._on_change = replica_id, context, launch, on_change
         self._ref = HubRef(launch.source, launch.options.revision, commit)
         self._part_commits, self._claim = part_commits, HeldClaim()
+        self._replacing, self._notices = replacing, list[str]()
+        self._grace: float | None = None
+        self._hurried = asyncio.Event()
         self._scratch = context.scratch / replica_id  # it is ended by force, so its files are ours to remove
         self._spawning: asyncio.Task[WatchedProcess] | None = None
         self._peer: Peer[Replica] | None = None
@@ -75,12 +82,21 @@ class ReplicaProcess:
         self._stop_request: asyncio.Future[ExitReason] = asyncio.get_running_loop().create_future()
         self._lifecycle = asyncio.create_task(self._run_to_exit())
 
-    def stop(self, cause: ExitCause = "stopped", message: str = "The replica was stopped.") -> None:
-        """It finishes the requests that it has, within the drain timeout."""
+    def stop(
+        self,
+        cause: ExitCause = "stopped",
+        message: str = "The replica was stopped.",
+        grace: float | None = None,
+    ) -> None:
+        """It finishes the requests that it has, within `grace`. Without that, the drain timeout applies."""
         if not self._stop_request.done() and not self.info.exit:
+            self._grace = grace
             self._stop_request.set_result((cause, message))
             self._context.reservations.expect_release(self._id)
-            self._update(status="TERMINATING")
+            self._update(status="TERMINATING", has_grace=bool(grace))
+        elif self.info.has_grace and not grace:
+            self._hurried.set()
+            self._update(has_grace=False)
 
     async def ended(self) -> None:
         await asyncio.shield(self._lifecycle)
@@ -115,6 +131,7 @@ class ReplicaProcess:
         self._note(f"Launching {self._launch.source}")
         parts = await self._obtain()
         self.stamps = await asyncio.to_thread(FileStamps, parts)
+        self._update(digest=await asyncio.to_thread(self.stamps.digest))
         self._enter("loading")
         self._scratch.mkdir(parents=True)
         devices = (await self._context.reservations.survey()).devices
@@ -147,9 +164,13 @@ class ReplicaProcess:
         planner.check_allowed(options)
 
         async def look(ref: HubRef) -> Snapshot:
-            if local := await asyncio.to_thread(find_local, ref, options.trust_remote_code):
+            local = await asyncio.to_thread(find_local, ref, options.trust_remote_code)
+            found = (
+                await find_newest(ref, local, self._notices.append) if local and self._replacing else local
+            )
+            if local and found is local:
                 return local
-            previews.append(await obtain_preview(ref))
+            previews.append(found or await obtain_preview(ref))
             return previews[-1]
 
         await self._claim.publish(Claim.of(self._launch, self._ref.commit, dict(self._part_commits)))
@@ -159,10 +180,15 @@ class ReplicaProcess:
         if previews:
             # What another model has loaded so far counts twice, so then only the later plan can tell.
             was_loading = self._context.reservations.is_loading
-            refusal = (await planner.plan_parts(seen, options)).refusal
+            old = self._context.reservations.predecessors(self._launch)
+            room = await find_room(
+                lambda ids: planner.plan_parts(seen, options, without=ids), old, self._replacing
+            )
+            refusal = room.refusal
             if refusal and not was_loading and not self._context.reservations.is_loading:
                 raise launch_error(refusal)
-        ref = replace(self._ref, commit=seen.named.commit)
+        is_newest = bool(self._replacing and not self._ref.commit)
+        ref = replace(self._ref, commit=seen.named.commit, is_newest=is_newest)
         return (await obtain_parts(ref, options, self._on_download, seen.commits)).parts
 
     async def _load(self, parts: Parts, process: WatchedProcess) -> None:
@@ -175,19 +201,40 @@ class ReplicaProcess:
                 Replica.examine, self._launch, parts, context.allows_code(self._launch), seconds=None
             )
             self._awaits_memory = True
+            await self._make_room(footprint, process.pid)
             plan = await context.reservations.reserve(self._id, process.pid, footprint, self._launch)
             self._update(plan=plan)
             process.has_ranks = bool(plan.ranks)
             self._awaits_memory = False
             await call(Replica.load, plan, seconds=None)
             self._enter("warming up")
-            self._update(loaded=await call(Replica.warm_up, seconds=None))
+            loaded = await call(Replica.warm_up, seconds=None)
+            loaded.notices = [*loaded.notices, *self._notices]
+            if self.stamps and await asyncio.to_thread(self.stamps.digest) != self.info.digest:
+                raise launch_error("Its files changed while it loaded them. Try again once they are written.")
+            self._update(loaded=loaded)
         except PeerGoneError:
             await asyncio.wait_for(process.exited.wait(), 30)  # how it ended says more
             return
         context.reservations.settle(self._id)
         self._enter("ready")
         logger.info("Replica %s of %s is ready, in process %d", self._id, self._launch.name, process.pid)
+
+    async def _make_room(self, footprint: Footprint, pid: int) -> None:
+        """An old replica is stopped only now, when all that is left is to load."""
+        reservations, options = self._context.reservations, self._launch.options
+        while self._replacing and (old := reservations.predecessors(self._launch)):
+            is_unsure, own_bytes = reservations.is_loading, system.resident_bytes(pid)
+            plan_without = partial(reservations.plan, footprint, options, own_bytes, 1)
+            room = await find_room(plan_without, old, self._replacing)
+            if not room.refusal:
+                self._notices += room.notices
+                self._update(replaces=room.replaces)
+                await reservations.wait_for_release(room.replaces)
+                return
+            if not (is_unsure or reservations.is_loading):
+                raise launch_error(room.refusal)
+            await reservations.wait_for_change()
 
     async def _watch(self, process: WatchedProcess) -> ExitReason:
         stall_seconds = self._context.stall_seconds
@@ -252,10 +299,23 @@ class ReplicaProcess:
         if self._peer and self.info.loaded:
             seconds = self._context.drain_seconds
             try:
+                if self._grace:
+                    await self._drain_slowly(self._peer, self._grace)
                 await self._peer.call(Replica.drain, seconds, seconds=seconds + 2)
             except PeerGoneError as error:
                 message += f" Its requests had not all finished ({error})."
         return cause, message
+
+    async def _drain_slowly(self, peer: Peer[Replica], seconds: float) -> None:
+        draining = asyncio.create_task(peer.call(Replica.drain, seconds, seconds=seconds + 2))
+        hurried = asyncio.create_task(self._hurried.wait())
+        try:
+            await asyncio.wait([draining, hurried], return_when=asyncio.FIRST_COMPLETED)
+            if draining.done():
+                draining.result()
+        finally:
+            draining.cancel()
+            hurried.cancel()
 
     def _on_notice(self, line: str) -> None:
         word, _, rest = line.partition(" ")
@@ -291,7 +351,7 @@ class ReplicaProcess:
 
     def _on_output(self, lines: list[str]) -> None:
         self._log(lines)
-        if self._launch == self._context.own_launch:
+        if (own := self._context.own_launch) and own.name == self._launch.name:
             logs.terminal.info("\n".join(f"[{self._id[:6]}] {line}" for line in lines))
 
     def _note(self, line: str) -> None:

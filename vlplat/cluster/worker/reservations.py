@@ -1,7 +1,8 @@
 """The memory that a worker has promised to its replicas, so that no two are promised the same."""
 
 import asyncio
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from vlplat import system
@@ -11,7 +12,7 @@ from vlplat.placement.compatibility import gpu_faults
 from vlplat.placement.footprint import Footprint
 from vlplat.placement.planner import make_plan
 from vlplat.protocol.errors import VlplatError, launch_error
-from vlplat.protocol.models import Launch, LaunchOptions
+from vlplat.protocol.models import Launch, LaunchOptions, lineage_of
 from vlplat.protocol.placement import HOST, Device, Plan, devices_in
 
 _SURVEY_SECONDS = 30.0
@@ -19,7 +20,7 @@ _SURVEY_SECONDS = 30.0
 
 @dataclass
 class _Reservation:
-    model: str
+    launch: Launch
     pid: int
     plan: Plan
     has_pool: bool
@@ -69,12 +70,26 @@ class Reservations:
             raise launch_error("NVIDIA's driver does not answer. Check it with nvidia-smi.") from None
 
     async def plan(
-        self, model: Footprint, options: LaunchOptions, own_bytes: int = 0, replicas: int = 1
+        self,
+        model: Footprint,
+        options: LaunchOptions,
+        own_bytes: int = 0,
+        replicas: int = 1,
+        without: Collection[str] = (),
     ) -> Plan:
-        """`own_bytes` is what the model's process already holds of the host's memory."""
+        """`own_bytes` is what the model's process already holds of the host's memory.
+
+        The replicas in `without` are taken to have stopped.
+        """
+        freed = Counter({HOST: own_bytes})
+        for held in (self._reservations[id_] for id_ in without if id_ in self._reservations):
+            uses = {use.name: use.used_bytes for use in held.plan.devices}
+            if "mps" in uses:  # they share their memory
+                uses[HOST] = uses["mps"] = uses["mps"] + uses.get(HOST, 0)
+            freed.update(uses)
         survey = await self.survey()
         devices = [
-            device.model_copy(update={"free_bytes": device.free_bytes + own_bytes * (device.name == HOST)})
+            device.model_copy(update={"free_bytes": device.free_bytes + freed[device.name]})
             for device in survey.devices
         ]
         faults = _unusable(model, survey)
@@ -107,11 +122,25 @@ class Reservations:
                 gpus = {use.name for held in loading for use in held.plan.devices} - {HOST}
                 plan = await self.plan(model, launch.options, system.resident_bytes(pid))
                 if plan.fits and gpus.isdisjoint(devices_in(*plan.device_map.values())):
-                    self._reservations[replica_id] = _Reservation(launch.name, pid, plan, model.batches)
+                    self._reservations[replica_id] = _Reservation(launch, pid, plan, model.batches)
                     return plan
                 if not unsettled:
                     raise launch_error(plan.refusal or "")
             await self._changed.wait(1.0)
+
+    def predecessors(self, launch: Launch) -> list[str]:
+        """The replicas that an update to `launch` replaces."""
+        return [
+            id_
+            for id_, held in self._reservations.items()
+            if held.launch.id != launch.id and lineage_of(held.launch.id) == lineage_of(launch.id)
+        ]
+
+    async def wait_for_change(self) -> None:
+        await self._changed.wait(1.0)
+
+    async def wait_for_release(self, replica_ids: Collection[str]) -> None:
+        await self._changed.until(lambda: self._reservations.keys().isdisjoint(replica_ids))
 
     def settle(self, replica_id: str) -> None:
         self._reservations[replica_id].loaded = True
@@ -144,6 +173,6 @@ def _less(device: Device, untaken: int, reservations: list[_Reservation]) -> Dev
     models: dict[str, int] = {}
     for held in reservations:
         for use in (use for use in held.plan.devices if use.name == device.name):
-            models[held.model] = models.get(held.model, 0) + use.used_bytes
+            models[held.launch.name] = models.get(held.launch.name, 0) + use.used_bytes
     free = min(device.free_bytes - untaken, device.total_bytes - sum(models.values()))
     return device.model_copy(update={"free_bytes": max(0, free), "models": models})

@@ -15,7 +15,7 @@ from vlplat.cluster.worker.replica_process import ReplicaProcess
 from vlplat.protocol import settings
 from vlplat.protocol.cluster import Heartbeat
 from vlplat.protocol.errors import VlplatError
-from vlplat.protocol.models import Launch, LaunchOptions, ReplicaInfo
+from vlplat.protocol.models import Launch, LaunchOptions, Replacing, ReplicaInfo
 from vlplat.protocol.placement import Device, Plan
 
 logger = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ class Worker:
         self._name, self._address, self._context, self._send = name, address, context, send
         self._replicas: dict[str, ReplicaProcess] = {}
         self._changed, self._own_claim = asyncio.Event(), HeldClaim()
+        self._machine = machine_id()
         self._known: list[ReplicaInfo] | None = None  # what the supervisor has taken
         self._free_bytes, self._leaving, self._has_joined = 0, False, False
         self._last_error: str | None = "It has not joined yet."
@@ -67,17 +68,18 @@ class Worker:
         launch: Launch,
         commit: str | None = None,
         part_commits: dict[str, str] | None = None,
+        replacing: Replacing | None = None,
     ) -> None:
         if replica_id not in self._replicas and not self._leaving:
             replica = ReplicaProcess(
-                self._context, replica_id, launch, commit, part_commits or {}, self._changed.set
+                self._context, replica_id, launch, commit, part_commits or {}, self._changed.set, replacing
             )
             self._replicas[replica_id] = replica
             self._changed.set()
 
-    async def stop_replica(self, replica_id: str) -> None:
+    async def stop_replica(self, replica_id: str, grace: float | None = None) -> None:
         if replica := self._replicas.get(replica_id):
-            replica.stop()
+            replica.stop(grace=grace)
 
     async def changed_files(self, launch_id: str) -> list[str]:
         """Of a launch's checkpoint, since any of its replicas here began to load it."""
@@ -114,7 +116,9 @@ class Worker:
         infos = [replica.info for replica in self._replicas.values()]
         stats = {replica_id: replica.stats for replica_id, replica in self._replicas.items()}
         changed = None if infos == self._known and not self._leaving else infos
-        beat = Heartbeat(self._name, self._address, changed, self._free_bytes, self._leaving, stats)
+        beat = Heartbeat(
+            self._name, self._address, changed, self._free_bytes, self._leaving, stats, self._machine
+        )
         try:
             taken = await self._send(beat)
         except VlplatError as error:

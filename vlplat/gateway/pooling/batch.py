@@ -16,11 +16,11 @@ from vlplat.gateway.monitoring.request_log import RequestRecord
 from vlplat.gateway.openai.request import ChatBody, ChatMessage, check_part_count
 from vlplat.gateway.openai.translate import translate
 from vlplat.gateway.pooling.request import PlacedParts, PoolingBody, PoolingItem
-from vlplat.gateway.routing.relay import Relay
+from vlplat.gateway.routing.relay import Relay, SharedVersion
 from vlplat.gateway.routing.router import Router
 from vlplat.protocol import limits
 from vlplat.protocol.chat import ChatRequest, Event, Failed, Finished
-from vlplat.protocol.cluster import Route
+from vlplat.protocol.cluster import ModelVersion, Route
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.media import ImagePart, VideoPart
 
@@ -89,7 +89,21 @@ class PoolingBatch:
         return [job for own in await self._each(jobs, pages_of) for job in own]
 
     async def run(self, jobs: Sequence[PoolingJob]) -> list[Finished]:
-        return await self._each(jobs, self._pool)
+        """Vectors and scores of two versions cannot be compared, so those of a replaced one are redone."""
+        shared, done = SharedVersion(), dict[str, tuple[ModelVersion | None, Finished]]()
+
+        async def pool(job: PoolingJob) -> None:
+            done[job.request.id] = await self._pool(job, shared)
+
+        try:
+            left = jobs
+            while left:
+                await self._each(left, pool)
+                left = [job for job in jobs if done[job.request.id][0] != shared.version]
+        finally:
+            for _, end in done.values():
+                self._record.observe(0, end)
+        return [done[job.request.id][1] for job in jobs]
 
     async def _each(
         self, jobs: Sequence[PoolingJob], work: Callable[[PoolingJob], Awaitable[Outcome]]
@@ -114,15 +128,15 @@ class PoolingBatch:
             raise failures.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    async def _pool(self, job: PoolingJob) -> Finished:
+    async def _pool(self, job: PoolingJob, shared: SharedVersion) -> tuple[ModelVersion | None, Finished]:
         ends, metrics = asyncio.Queue[tuple[int, Event]](), copy(self._metrics)
 
-        def observe(index: int, event: Event) -> None:
+        def observe(_: int, event: Event) -> None:
             metrics.observe(event)
-            self._record.observe(index, event)
 
+        trace = self._record.trace
         relay = Relay(
-            self._router, self._route, job.request, 1, False, ends.put_nowait, observe, self._record.trace
+            self._router, self._route, job.request, 1, False, ends.put_nowait, observe, trace, shared
         )
         try:
             async with relay.answering():
@@ -132,7 +146,7 @@ class PoolingBatch:
         if isinstance(end, Failed):
             raise end.error
         assert isinstance(end, Finished)
-        return end
+        return relay.version, end
 
     async def _pages_of(self, job: PoolingJob) -> list[PoolingJob]:
         """Only a replica opens files. It counts this one's pages at their smallest."""

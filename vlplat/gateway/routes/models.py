@@ -55,7 +55,10 @@ class ScaleBody(Body):
 
 def _for_caller(info: ModelInfo, request: Request) -> ModelInfo:
     """Options can hold a worker's paths, and secrets among an engine's arguments."""
-    return info if request.state.caller.role == "admin" else info.model_copy(update={"options": {}})
+    if request.state.caller.role == "admin":
+        return info
+    update = info.update and info.update.model_copy(update={"options": {}})
+    return info.model_copy(update={"options": {}, "update": update})
 
 
 def model_routes(supervisor: SupervisorConnection, router: Router) -> APIRouter:

@@ -16,7 +16,7 @@ from vlplat.gateway.routing.channel import Channel, ReplicaConnection
 from vlplat.gateway.routing.router import WAIT_SECONDS, Router
 from vlplat.gateway.routing.trace import RequestTrace
 from vlplat.protocol.chat import ChatRequest, ChoiceState, Delta, Event, Failed, Finished, PromptSize, Token
-from vlplat.protocol.cluster import Route
+from vlplat.protocol.cluster import ModelVersion, Route
 from vlplat.protocol.errors import VlplatError, as_logged_error
 
 logger = logging.getLogger(__name__)
@@ -36,6 +36,13 @@ class _Progress:
     unsent: list[Delta] = field(default_factory=list)  # where it is not streamed, and so can begin again
 
 
+@dataclass
+class SharedVersion:
+    """For the relays of one reply, which keep to a version for as long as it has a replica."""
+
+    version: ModelVersion | None = None
+
+
 class Relay:
     """`deliver` takes each event beside its choice's index. So does `observe`, before any is held back."""
 
@@ -49,9 +56,13 @@ class Relay:
         deliver: Callable[[tuple[int, Event]], None],
         observe: Callable[[int, Event], None],
         trace: RequestTrace,
+        shared: SharedVersion | None = None,
     ) -> None:
         self.deaths = 0
         self.on_accepted: Callable[[dict[int, PromptSize]], None] = lambda _: None  # by choice
+        self.version: ModelVersion | None = None  # of the replica that has it
+        self._shared, self._has_delivered = shared, False
+        self._ended: dict[int, tuple[_Progress, Finished | Failed]] = {}  # and not delivered yet
         self._router, self._route, self._request, self._is_streamed = router, route, request, is_streamed
         self._deliver, self._observe, self._trace = deliver, observe, trace
         self._unfinished = {index: _Progress() for index in range(n)}
@@ -117,7 +128,7 @@ class Relay:
         give_up_at = (now := asyncio.get_running_loop().time)() + WAIT_SECONDS
         for number in itertools.count():
             self._trace.clock.enter("waiting")
-            connection, route = await self._router.connect(self._route, keys, full, self._is_new)
+            connection, route = await self._connect(keys, full)
             self._choices, is_sent, has_died = self._choices_for(number), False, False
             with connection.channel(self._choices, self._take) as channel:
                 try:
@@ -149,6 +160,25 @@ class Relay:
                 give_up_at, full = now() + WAIT_SECONDS, set()  # it goes on even where the queue is full
         raise AssertionError
 
+    async def _connect(
+        self, keys: list[bytes], full: set[ReplicaConnection]
+    ) -> tuple[ReplicaConnection, Route]:
+        """No version continues another's text, nor gives some of its choices."""
+        has_output = (
+            self._has_delivered or self._ended or any(own.has_begun for own in self._unfinished.values())
+        )
+        wanted = self._shared.version if self._shared else self.version if has_output else None
+        connection, route = await self._router.connect(
+            self._route, keys, full, self._is_new, wanted, not self._has_delivered
+        )
+        if (version := route.version_of(connection.replica_id)) != self.version:
+            self._unfinished = {index: _Progress() for index in sorted([*self._unfinished, *self._ended])}
+            self._ended = {}
+        self.version = version
+        if self._shared:
+            self._shared.version = version
+        return connection, route
+
     def _choices_for(self, attempt: int) -> dict[str, ChoiceState]:
         """Each attempt has ids of its own, as a replica that we took for dead may still hold the last."""
         choices = {}
@@ -171,14 +201,20 @@ class Relay:
         progress.has_begun = True
         progress.generated += event.generated
         if self._is_streamed:
+            self._has_delivered = True
             self._deliver((index, event))
         else:
             progress.unsent.append(event)
 
     def _end(self, index: int, end: Finished | Failed) -> None:
-        self._observe(index, end)
-        for event in (*self._unfinished.pop(index).unsent, end):
-            self._deliver((index, event))
+        """Where it is not streamed, the choices leave together, so that all can still begin again."""
+        self._ended[index] = self._unfinished.pop(index), end
+        if self._is_streamed or isinstance(end, Failed) or not self._unfinished:
+            ended, self._ended, self._has_delivered = self._ended, {}, True
+            for own, (progress, last) in ended.items():
+                self._observe(own, last)
+                for event in (*progress.unsent, last):
+                    self._deliver((own, event))
 
     def _count_death(self, name: str, cause: PeerGoneError) -> None:
         self.deaths += 1
@@ -194,7 +230,8 @@ class Relay:
             )
 
     def _prepare_to_go_on(self, route: Route) -> None:
-        if not route.resumes and any(progress.has_begun for progress in self._unfinished.values()):
+        resumes = self.version and self.version.resumes
+        if not resumes and any(progress.has_begun for progress in self._unfinished.values()):
             if self._is_streamed:
                 raise VlplatError(
                     f"{route.info.id}'s process ended in mid-answer, and the {route.info.backend} backend "

@@ -106,7 +106,10 @@ class RouteTable:
             old = self.routes.get(name)
             if old and not route.complete and not route.refusal and old.launch_id == route.launch_id:
                 route = replace(
-                    route, replicas=old.replicas | route.replicas, resumes=old.resumes or route.resumes
+                    route,
+                    replicas=old.replicas | route.replicas,
+                    resumes=old.resumes or route.resumes,
+                    versions=old.versions | route.versions,
                 )
             self.routes[name] = route
         for callback in self.on_change:

@@ -13,9 +13,9 @@ from vlplat.fairness import has_room
 from vlplat.gateway.routing.affinity import Affinity
 from vlplat.gateway.routing.channel import ReplicaConnection
 from vlplat.gateway.routing.route_table import RouteTable
-from vlplat.protocol.cluster import ReplicaStats, Route
+from vlplat.protocol.cluster import ModelVersion, ReplicaStats, Route
 from vlplat.protocol.errors import VlplatError, overloaded
-from vlplat.protocol.models import ReplicaInfo
+from vlplat.protocol.models import ReplicaInfo, lineage_of
 
 WAIT_SECONDS = 600.0  # for a replica to be loaded again
 
@@ -46,15 +46,28 @@ class Router:
                 del self.open[name]
 
     async def connect(
-        self, first: Route, keys: Sequence[bytes], full: Collection[ReplicaConnection], is_new: bool = True
+        self,
+        first: Route,
+        keys: Sequence[bytes],
+        full: Collection[ReplicaConnection],
+        is_new: bool = True,
+        version: ModelVersion | None = None,
+        can_restart: bool = True,
     ) -> tuple[ReplicaConnection, Route]:
-        """A replica of the launch that `first` led to, once there is one. Those in `full` have no room."""
+        """A replica of the model that `first` led to, once there is one. Those in `full` have no room.
+
+        It is of `version` if any is. If none is, only a request that can restart gets another.
+        """
         name, deadline = first.info.id, time.monotonic() + WAIT_SECONDS
         while True:
             route = self.table.routes.get(name)
-            if route is None or route.launch_id != first.launch_id or route.info.status == "TERMINATING":
+            if (
+                route is None
+                or lineage_of(route.launch_id) != lineage_of(first.launch_id)
+                or route.info.status == "TERMINATING"
+            ):
                 raise VlplatError(f"{name} was terminated before it had answered.", 503, "replica_lost")
-            known = {id_: self._connections.get(id_) for id_ in route.replicas}
+            known = {id_: self._connections.get(id_) for id_ in _candidates(route, version, can_restart)}
             loads = {
                 id_: own.load if own else 0
                 for id_, own in known.items()
@@ -87,6 +100,24 @@ class Router:
         self._connections = {
             id_: own for id_, own in self._connections.items() if id_ in routed or not own.is_unused
         }
+
+
+def _candidates(route: Route, version: ModelVersion | None, can_restart: bool) -> Collection[str]:
+    if version is None:
+        return route.replicas
+    if same := [id_ for id_ in route.replicas if route.version_of(id_) == version]:
+        return same
+    if can_restart:
+        return route.replicas
+    has_other_files = any(route.version_of(id_).launch_id == version.launch_id for id_ in route.replicas)
+    if has_other_files or version.launch_id not in (route.launch_id, route.update_id):
+        raise VlplatError(
+            f"{route.info.id}'s process ended in mid-answer, and its weights or options have changed since "
+            "the answer began, so it is not continued. Send the request again.",
+            503,
+            "model_updated",
+        )
+    return []
 
 
 def _not_ready(message: str) -> VlplatError:

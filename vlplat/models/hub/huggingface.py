@@ -156,7 +156,7 @@ class HuggingFace(Repository):
         """The branch moves only now, so that a download that fails leaves the earlier one in use."""
         name = self.ref.revision or constants.DEFAULT_REVISION
         has_own_main = not self.ref.revision and HuggingFace(replace(self.ref, commit=None)).cached(True)
-        if name != self.commit and not has_own_main:
+        if name != self.commit and (self.ref.is_newest or not has_own_main):
             (pointer := self._store / "refs" / name).parent.mkdir(parents=True, exist_ok=True)
             pointer.write_text(str(self.commit))
 

@@ -45,6 +45,18 @@ async def obtain_preview(ref: HubRef) -> Snapshot:
     return await _ask_hub(downloader.PREVIEW, ref, lambda *_: None)
 
 
+async def find_newest(ref: HubRef, local: Snapshot, note: Callable[[str], None]) -> Snapshot:
+    """`local`, or a preview where the hub has moved on since that was downloaded."""
+    if ref.commit or Path(ref.source).is_absolute() or (local.commit and ref.revision == local.commit):
+        return local
+    try:
+        newest = await obtain_preview(ref)
+    except VlplatError as error:
+        note(f"The hub was not asked for a newer {ref.source}, so the downloaded one is used. {error}")
+        return local
+    return local if newest.commit == local.commit else newest
+
+
 async def _ask_hub(task: str, ref: HubRef, on_progress: OnProgress) -> Snapshot:
     command = system.python_module(downloader.__name__, task, json.dumps(vars(ref)))
     process = await asyncio.create_subprocess_exec(

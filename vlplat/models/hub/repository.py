@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vlplat.models.adapters.config import AdapterFolder
@@ -22,6 +22,7 @@ class HubRef:
     revision: str | None = None  # as the user gave it
     commit: str | None = None  # what that stood for when the model was launched
     role: Role = "model"
+    is_newest: bool = field(default=False, compare=False)  # an update chose `commit`, so later launches take it
 
     @property
     def repo_id(self) -> str:

@@ -34,6 +34,11 @@ class Launched(TypedDict):
     model_uid: str
 
 
+class UpdateStarted(BaseModel):
+    model_uid: str
+    dropped: list[str] = []  # options that belonged to the old checkpoint, and were not kept
+
+
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelInfo]
@@ -53,6 +58,8 @@ class WorkerView(BaseModel):
     name: str
     address: str
     models: list[str]
+    drained: bool = False  # it takes no new replicas. Those in `models` have yet to move.
+    drain_error: str | None = None  # why some of them cannot
 
 
 class WorkerDevice(Device):

@@ -1,0 +1,1 @@
+"""Where replicas go, and how they are replaced while their model answers."""
