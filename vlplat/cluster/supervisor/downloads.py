@@ -102,7 +102,7 @@ class DownloadManager:
 
 
 def claims_of(models: Iterable[Deployment]) -> list[Claim]:
-    return [Claim.of(model.launch, model.commit, model.part_commits) for model in models]
+    return [Claim.of(own.launch, own.commit, own.part_commits) for model in models for own in model.versions]
 
 
 def stored_claims() -> list[Claim]:

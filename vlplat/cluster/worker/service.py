@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from vlplat import logs
+from vlplat.cluster.rpc.identity import machine_id
 from vlplat.cluster.rpc.joining import JoinRefusedError
 from vlplat.cluster.worker import disk
 from vlplat.cluster.worker.claims import Claim, HeldClaim

@@ -22,7 +22,9 @@ class HubRef:
     revision: str | None = None  # as the user gave it
     commit: str | None = None  # what that stood for when the model was launched
     role: Role = "model"
-    is_newest: bool = field(default=False, compare=False)  # an update chose `commit`, so later launches take it
+    is_newest: bool = field(
+        default=False, compare=False
+    )  # an update chose `commit`, so later launches take it
 
     @property
     def repo_id(self) -> str:
