@@ -18,7 +18,16 @@ from vlplat.protocol.api.inspection import Inspection, Tokenization
 from vlplat.protocol.api.openai import Count
 from vlplat.protocol.api.pooling import Embeddings, Ranking
 from vlplat.protocol.api.usage import DailyUsage
-from vlplat.protocol.api.views import Catalogue, Crash, Health, LogText, ReplicaView, UpdateStarted, WorkerDevice, WorkerView
+from vlplat.protocol.api.views import (
+    Catalogue,
+    Crash,
+    Health,
+    LogText,
+    ReplicaView,
+    UpdateStarted,
+    WorkerDevice,
+    WorkerView,
+)
 from vlplat.protocol.chat import Loop
 from vlplat.protocol.cluster import ModelEvent
 from vlplat.protocol.errors import UnreachableError, VlplatError
