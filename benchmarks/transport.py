@@ -1,6 +1,6 @@
 """What a connection between two processes costs: its start, its calls and its memory.
 
-    python -m benchmarks.transport [--connections 500]
+python -m benchmarks.transport [--connections 500]
 """
 
 import argparse

@@ -75,6 +75,7 @@ NOT_MESSAGES = (
     "event: ",
     "{} with AMX",
     "import sysconfig",
+    "models: {}",
     "not enough memory",
     "out of memory",
     "parameter_text",

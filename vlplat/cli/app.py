@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from vlplat.cli import flags, keys, manage, rollout, servers
+from vlplat.cli.apply.command import apply, export
 from vlplat.cli.batch.command import batch
 from vlplat.cli.bench.command import bench
 from vlplat.cli.flags import AsJson, Name, Ref, RefFlag, as_path, one_model, with_flags
@@ -147,6 +148,7 @@ for command in (
     *(launch, plan, chat, manage.list_models, manage.terminate, logs, models, pull, rm, doctor),
     *(rollout.update, rollout.drain, rollout.workers),
     *(manage.scale, manage.events, usage, manage.shutdown),
+    *(apply, export),
     *(servers.serve, servers.supervisor, servers.worker, servers.gateway, servers.token, batch, read, bench),
 ):
     if command in (launch, plan, servers.serve):

@@ -30,6 +30,7 @@ from vlplat.protocol.api.views import (
 )
 from vlplat.protocol.chat import Loop
 from vlplat.protocol.cluster import ModelEvent
+from vlplat.protocol.deployments.result import ApplyResult
 from vlplat.protocol.errors import UnreachableError, VlplatError
 from vlplat.protocol.keys import KeyInfo, NewKey
 from vlplat.protocol.models import ModelInfo, Progress
@@ -37,6 +38,7 @@ from vlplat.protocol.placement import Plan
 
 __all__ = [
     "AccessError",
+    "ApplyResult",
     "AsyncClient",
     "AsyncConversation",
     "BusyError",

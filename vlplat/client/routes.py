@@ -11,6 +11,7 @@ import httpx
 from vlplat.client import errors
 from vlplat.client.chat.reply import Reply
 from vlplat.client.chat.request import Prompt, RequestBody, beyond_text
+from vlplat.client.deployments import DeploymentRoutes
 from vlplat.client.launching import launch_body, model_path
 from vlplat.client.media.files import ImageSource
 from vlplat.client.pooling import Input, input_json, inputs_json
@@ -49,7 +50,7 @@ OnProgress = Callable[[Progress], None]
 _POLL_SECONDS = 0.2
 
 
-class Routes(RolloutRoutes[IsAsync]):
+class Routes(DeploymentRoutes[IsAsync], RolloutRoutes[IsAsync]):
     @call
     def launch(
         self, /, model: Ref, *, name: str | None = None, on_progress: OnProgress | None = None, **options: Any

@@ -11,6 +11,7 @@ from vlplat.cluster.supervisor.connection import SupervisorConnection
 from vlplat.gateway.access import Access, declared_by
 from vlplat.gateway.anthropic.messages import messages_routes
 from vlplat.gateway.chat import ChatService
+from vlplat.gateway.deployments.routes import deployment_routes
 from vlplat.gateway.errors import handle_errors
 from vlplat.gateway.middleware import RequestMiddleware
 from vlplat.gateway.monitoring.metrics import Metrics
@@ -60,6 +61,7 @@ def create_app(
         usage_routes(usage, router.table),
         operation_routes(supervisor, router, metrics, rpc_endpoint, stop),
         log_routes(supervisor, router.table, request_log),
+        deployment_routes(supervisor, router.table),
         dashboard_routes(),
         docs_routes(lambda: describe(routes)),
     ]

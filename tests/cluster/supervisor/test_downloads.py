@@ -15,7 +15,7 @@ from tests.support import hubs
 from tests.support.cluster import Cluster
 from tests.support.server import VLPLAT, Site, eventually, free_port
 from tests.support.twins import KINDS, connected
-from vlplat.cluster.supervisor.deployment import Deployment
+from vlplat.cluster.supervisor.deployment import Deployment, Update
 from vlplat.cluster.supervisor.downloads import DownloadManager
 from vlplat.cluster.supervisor.store import Changes, Store
 from vlplat.cluster.worker.claims import Claim, HeldClaim
@@ -67,9 +67,11 @@ def adapter(folder, base):
     return folder
 
 
-def keep(source, **options):
+def keep(source, update_to=None, **options):
     """As an idle model of a server that has stopped."""
     model = Deployment(Launch("kept", str(source), LaunchOptions(**options)), 0, 1, 1, idle=True)
+    if update_to:
+        model.update = Update(Deployment(model.launch.updated(update_to, LaunchOptions()), 0, 1), False)
     with closing(Store(settings.state_database())) as store:
         store.write(Changes({"kept": model}))
 
@@ -137,6 +139,7 @@ def linked_copy(snapshot, folder):
 
 USES = {
     "model": lambda snapshot, spare: keep("acme/one"),
+    "update": lambda snapshot, spare: keep(spare, update_to="acme/one"),
     "adapter": lambda snapshot, spare: keep(spare, lora="acme/one"),
     "processor": lambda snapshot, spare: keep(spare, processor="acme/one"),
     "path": lambda snapshot, spare: keep(snapshot),

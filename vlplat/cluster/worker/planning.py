@@ -35,7 +35,7 @@ _PREVIEW_SECONDS = 60.0  # the dashboard plans again at each change of an option
 # The rest change nothing that a backend examines, and the planner refuses them where it has no use for them.
 _MEASURED_OPTIONS = {"backend", "quantize", "trust_remote_code", "chat_template", "lora"}
 _MEASURED_OPTIONS |= {"engine_args", "engine_python", "pins", "task", *OF_ANSWERS}
-_NO_WEIGHTS = "The folder has no weights, so this plan rests on its config alone. A launch needs them."
+NO_WEIGHTS = "The folder has no weights, so this plan rests on its config alone. A launch needs them."
 
 
 class Planner:
@@ -97,7 +97,7 @@ class Planner:
             plan = await self._reservations.plan(model, options, replicas=replicas, without=without)
         if plan.fits and gathered.disk_refusal and not assumed:
             plan.fits, plan.fitting_replicas, plan.refusal = False, 0, gathered.disk_refusal
-        plan.notices += [_NO_WEIGHTS] * is_config_alone
+        plan.notices += [NO_WEIGHTS] * is_config_alone
         return plan
 
     async def _measure(self, parts: Parts, options: LaunchOptions, is_whole: bool) -> Footprint:

@@ -1,0 +1,1 @@
+"""`vlplat apply` and `export`."""

@@ -1,0 +1,1 @@
+"""Applying a file of deployments, and exporting one."""

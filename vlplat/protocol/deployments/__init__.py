@@ -1,0 +1,1 @@
+"""The YAML file that `vlplat apply` reads and `vlplat export` writes. It is a stored format."""
