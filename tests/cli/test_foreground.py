@@ -11,6 +11,7 @@ import pytest
 from tests.support.foreground import Foreground
 from tests.support.photos import photo, user
 from tests.support.server import Site, eventually, has_ended
+from tests.support.usage import reported
 from vlplat import Client
 
 HI = {"role": "user", "content": "Hi"}
@@ -42,6 +43,7 @@ def test_vllms_flags_are_honoured_beside_the_homes_own_server(site, tiny, tmp_pa
         ).json()
         assert reply["usage"]["completion_tokens"] == 4
         assert 0 < reply["usage"]["prompt_tokens_details"]["image_tokens"] <= 4096 // 32**2
+        assert reported(own)["requests"] == 1 and not reported(site, model="eyes")
         film = {"type": "video_url", "video_url": {"url": [cat["image_url"]["url"]] * 2}}
         for parts, flag in (([cat, cat], "--max-images 1"), ([film], "--max-videos 0")):
             assert flag in own.chat("other", {"role": "user", "content": parts}).text

@@ -59,6 +59,22 @@ def test_abandoned_stream_counts_its_prompt_once_and_what_was_written(site):
     assert reported(site) - before == Counter(requests=1, images=2, **tokens)
 
 
+@pytest.mark.slow
+def test_request_that_is_abandoned_in_the_queue_is_not_counted(site, tiny):
+    site.launch(tiny("qwen3_vl"), "narrow", devices="cpu", max_running=1)
+    body = body_for("chat", [user("Go on.")], 30_000, model="narrow", ignore_eos=True, stream=True)
+    running = OpenStream(site, "chat", body)
+    try:
+        with site.http.stream("POST", PATHS["chat"], json=body) as queued:
+            assert queued.is_success
+        assert line_of(site, queued.headers["x-request-id"])["outcome"] == "abandoned"
+        assert not reported(site, model="narrow")
+    finally:
+        running.response.close()
+        site.http.delete("/v1/models/narrow")
+    assert eventually(lambda: reported(site, model="narrow"))["requests"] == 1
+
+
 @pytest.mark.parametrize(
     ("query", "message"),
     [

@@ -18,6 +18,7 @@ from tests.support.forms import check_forms
 from tests.support.hardware import backend_for, devices
 from tests.support.photos import image_part, photo, user
 from tests.support.server import Site, eventually, has_ended
+from tests.support.usage import reported
 from vlplat import conformance
 from vlplat.backends.external.llamacpp import counting
 from vlplat.backends.external.server import EngineServer
@@ -324,6 +325,15 @@ def test_cancelled_request_stops_in_the_engine_too(server):
     before = engine.cpu_times().user
     time.sleep(0.5)
     assert engine.cpu_times().user - before < 0.05
+
+
+def test_abandoned_stream_counts_its_images_and_an_estimate_of_its_text(server):
+    before, asked = reported(server), user(CAT, "x" * 400)
+    with stream(server, messages=[asked]) as response:
+        next(line for line in response.iter_lines() if '"content":"' in line and '"role"' not in line)
+    more = eventually(lambda: reported(server) - before)
+    assert (more["prompt_tokens"], more["images"]) == (100 + count(server, asked)["image_tokens"], 1)
+    assert more["completion_tokens"] > 0
 
 
 def test_loop_is_cut_off_with_its_usage(server):
