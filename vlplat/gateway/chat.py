@@ -107,6 +107,8 @@ class CancellableResponse(Response, ABC):
                 answering.result()
             elif record.outcome == "abandoned":
                 await record.trace.catch_up()
+                answering.cancel()
+                await asyncio.wait([answering])  # which records a batch's finished inputs as it ends
                 if record.outcome == "abandoned":  # it may have ended meanwhile
                     record.abandon()
                     self._service.usage.count(record, scope["state"]["caller"])

@@ -24,7 +24,7 @@ from tests.support.pooling import PoolingOracle, embedder, reranker
 from tests.support.request_lines import line_of, stages_of
 from tests.support.server import Site, eventually
 from tests.support.usage import reported, told
-from vlplat.gateway.pooling.batch import PoolingBatch, PoolingJob
+from vlplat.gateway.pooling.batch import AT_ONCE, PoolingBatch, PoolingJob
 from vlplat.protocol import limits
 from vlplat.protocol.chat import ChatRequest
 from vlplat.protocol.errors import VlplatError
@@ -372,3 +372,17 @@ def test_usage_is_the_sum_of_the_replies(server):
     embedded = post(server, "embeddings", input=[STORY, {"image": url(CAT)}, STORY])
     ranked = post(server, "rerank", query=STORY, documents=[{"image": url(CAT)}, {"image": url(ROCKET)}])
     assert reported(server) == before + told(embedded, images=1) + told(ranked, images=2)
+
+
+@pytest.mark.slow
+def test_abandoned_batch_counts_its_finished_inputs(server):
+    each = told(post(server, "embeddings", input=STORY * 8))["prompt_tokens"]
+    before, done = reported(server), server.replica("embedder")["stats"]["completed"]
+    body = json.dumps({"model": "embedder", "input": [STORY * 8] * limits.POOLED})
+    head = f"POST /v1/embeddings HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        eventually(lambda: server.replica("embedder")["stats"]["completed"] > done + AT_ONCE)
+    more = eventually(lambda: reported(server) - before)
+    inputs, rest = divmod(more["prompt_tokens"], each)
+    assert (more["requests"], rest) == (1, 0) and 0 < inputs < limits.POOLED
