@@ -9,7 +9,7 @@ from vlplat.cli.launch import progress_display
 from vlplat.cli.terminal import naming_flags, print_json, print_table, say
 from vlplat.client.errors import AccessError
 from vlplat.client.launching import model_ref
-from vlplat.cluster.supervisor.downloads import DownloadManager
+from vlplat.cluster.supervisor.downloads import DownloadManager, stored_claims
 from vlplat.cluster.worker.inventory import take_inventory
 from vlplat.models.hub.obtain import obtain_parts
 from vlplat.models.hub.repository import HubRef
@@ -54,7 +54,7 @@ def show_catalogue(as_json: bool, is_local: bool) -> None:
 def remove(ref: str, is_local: bool, as_json: bool) -> None:
     with local_server.connect() as client:
         if is_local or local_server.is_stopped(client):
-            deleted = asyncio.run(DownloadManager.of_this_machine().delete(model_ref(ref)))
+            deleted = asyncio.run(DownloadManager.of_this_machine(stored_claims()).delete(model_ref(ref)))
         else:
             deleted = client.delete_download(model_ref(ref))
     if as_json:
@@ -100,7 +100,12 @@ def _ask_server() -> tuple[Downloads, Collection[str]] | None:
 
 
 def _on_this_machine() -> Downloads:
-    return asyncio.run(DownloadManager.of_this_machine().describe())
+    try:
+        launched = stored_claims()
+    except VlplatError as error:
+        say(error.message)
+        launched = []
+    return asyncio.run(DownloadManager.of_this_machine(launched).describe())
 
 
 def _as_json(entry: dict[str, Any], is_here: bool, download: Download | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`vlplat rm` and the sizes in `vlplat models`. Every cache here is the test's own."""
 
 import asyncio
+import errno
 import json
 import os
 import signal
@@ -16,7 +17,7 @@ from tests.support.cluster import Cluster
 from tests.support.server import VLPLAT, Site, eventually, free_port
 from tests.support.twins import KINDS, connected
 from vlplat.cluster.supervisor.deployment import Deployment, Update
-from vlplat.cluster.supervisor.downloads import DownloadManager
+from vlplat.cluster.supervisor.downloads import DownloadManager, stored_claims
 from vlplat.cluster.supervisor.store import Changes, Store
 from vlplat.cluster.worker.claims import Claim, HeldClaim
 from vlplat.models.hub.huggingface import HuggingFace
@@ -77,11 +78,14 @@ def keep(source, update_to=None, **options):
 
 
 def listed():
-    return {own.source: own for own in asyncio.run(DownloadManager.of_this_machine().describe()).downloads}
+    return {
+        own.source: own
+        for own in asyncio.run(DownloadManager.of_this_machine(stored_claims()).describe()).downloads
+    }
 
 
 def delete(ref):
-    return asyncio.run(DownloadManager.of_this_machine().delete(str(ref))).freed_bytes
+    return asyncio.run(DownloadManager.of_this_machine(stored_claims()).delete(str(ref))).freed_bytes
 
 
 def test_only_the_named_repository_goes_though_a_fork_has_its_commit(cache):
@@ -181,6 +185,21 @@ def test_download_under_way_is_refused(cache, monkeypatch):
     ):
         delete("acme/one")
     assert delete("acme/one") == SIZE
+
+
+def test_disk_with_no_room_for_a_lock_can_be_freed(cache, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    download(cache, "acme/one"), keep("acme/other")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "mkdir", refuse)
+        assert delete("acme/one") == SIZE
+
+
+def test_last_gguf_model_leaves_the_repositorys_other_weights(cache):
+    snapshot = download(cache, "acme/both", FILES | {"m-Q8_0.gguf": b"8" * 80})
+    assert (delete("acme/both:Q8_0"), hubs.files_of(snapshot)) == (80, FILES)
 
 
 def test_one_gguf_quantisation_goes_and_the_last_takes_the_projector_with_it(cache):

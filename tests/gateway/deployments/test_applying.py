@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.support import commands
+from tests.support import commands, hubs
 from tests.support.cluster import Cluster, Stream
 from tests.support.server import VLPLAT, eventually
 from tests.support.twins import KINDS, connected
@@ -20,7 +20,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+    root = tmp_path_factory.mktemp("cluster")
+    with hubs.hub(root / "nothing") as hub, Cluster(root, HF_ENDPOINT=hub.url) as cluster:
         cluster.supervisor("serve")
         yield cluster
 
@@ -106,6 +107,7 @@ def test_what_only_the_server_can_tell_is_found_before_anything_is_applied(clust
     for options, words in [
         ({"model": "./absent"}, "Line 7: .*absent"),
         ({"model": "qwen-vll"}, "Line 7: .*Did you mean qwen-vl"),
+        ({"model": "acme/absent"}, "Line 7: .*HTTP 404"),
         ({"model": bare}, "Line 7: .*no weights"),
         ({"backend": "nativ"}, "Line 8: There is no backend"),
         ({"revision": "v1"}, "Line 9: --revision is for a model on a hub"),

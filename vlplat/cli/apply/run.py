@@ -11,7 +11,7 @@ from vlplat.cli.terminal import print_json, printable, say
 from vlplat.client.client import Client
 from vlplat.client.deployments import DeploymentFile, load_file
 from vlplat.protocol.deployments.result import ApplyResult
-from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.errors import UnreachableError, VlplatError
 
 _POLL_SECONDS = 0.5
 
@@ -60,4 +60,6 @@ def _follow(client: Client, plan: ApplyResult, apply: Callable[[], ApplyResult])
     except KeyboardInterrupt:
         say("The server goes on with the changes. `vlplat list` shows how far it has come.")
         raise
+    if isinstance(outcome.exception(), UnreachableError):
+        say("The server was lost, and may have made some of the changes. Apply the file again for the rest.")
     return outcome.result()

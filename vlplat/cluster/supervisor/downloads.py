@@ -4,15 +4,13 @@ import asyncio
 import difflib
 import socket
 import sqlite3
-import tempfile
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from vlplat.cluster.supervisor.deployment import Deployment
-from vlplat.cluster.supervisor.store import Store
+from vlplat.cluster.supervisor.store import read_models
 from vlplat.cluster.worker import disk
 from vlplat.cluster.worker.claims import Claim
 from vlplat.models.registry import load_registry
@@ -29,8 +27,7 @@ class DownloadManager:
     absent: Sequence[str] = ()  # workers that are known, and have not been heard from
 
     @classmethod
-    def of_this_machine(cls) -> "DownloadManager":
-        launched = stored_claims()
+    def of_this_machine(cls, launched: Sequence[Claim]) -> "DownloadManager":
         return cls(
             [socket.gethostname()],
             lambda _, source: asyncio.to_thread(disk.list_downloads, launched, source),
@@ -106,25 +103,14 @@ def claims_of(models: Iterable[Deployment]) -> list[Claim]:
 
 
 def stored_claims() -> list[Claim]:
-    """Of the models that this home's server has, or has kept. A copy is read, which may be migrated."""
-    if not (path := settings.state_database()).exists():
-        return []
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, path.name)
-        try:
-            with (
-                closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as original,
-                closing(sqlite3.connect(copy)) as duplicate,
-            ):
-                original.execute("BEGIN").execute(
-                    "PRAGMA schema_version"
-                )  # `backup` waits on a lock for ever
-                original.backup(duplicate)
-            with closing(Store(copy)) as store:
-                return claims_of(store.models())
-        except (sqlite3.Error, VlplatError) as error:
-            why = str(error).replace(str(copy), str(path))
-            raise VlplatError(f"{path} does not tell which downloads are in use: {why}") from error
+    """Of the models that this home's server has, or has kept."""
+    path = settings.state_database()
+    try:
+        return claims_of(read_models(path)) if path.exists() else []
+    except (sqlite3.Error, ValueError, OSError) as error:
+        raise VlplatError(
+            f"{path} does not tell which downloads are in use: {error}. `vlplat serve` says how to mend it."
+        ) from error
 
 
 def _is_unreachable(reply: object) -> bool:

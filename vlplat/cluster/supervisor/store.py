@@ -210,6 +210,21 @@ class Store:
         )
 
 
+def read_models(path: Path) -> list[Deployment]:
+    """Beside any server that has the file. A copy in memory is migrated, so nothing is written."""
+    with (
+        closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as original,
+        closing(sqlite3.connect(":memory:")) as copy,
+    ):
+        # In a transaction, since `backup` would wait on a lock for ever.
+        [(version,)] = original.execute("BEGIN").execute("PRAGMA user_version")
+        if not 0 < version <= len(MIGRATIONS):
+            raise sqlite3.DatabaseError(f"it has format {version}")
+        original.backup(copy)
+        _migrate(copy, version)
+        return [_from_row(row) for row in copy.execute("SELECT * FROM models")]
+
+
 def _create(path: Path) -> None:
     """It gets its name once it is whole, so an empty file under that name is always a damaged one."""
     draft = path.with_name(f"{path.name}.new")

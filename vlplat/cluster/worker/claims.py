@@ -8,13 +8,15 @@ import json
 import logging
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
+from vlplat.models.hub.storage import lock_for_deleting
 from vlplat.protocol import settings
+from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import Launch
 
 logger = logging.getLogger(__name__)
@@ -48,7 +50,7 @@ class HeldClaim:
         """It waits while a download is being deleted. No thread does that, as it could outlive `release`."""
         try:
             while True:
-                with suppress(Timeout), _guard().acquire(blocking=False):
+                with suppress(Timeout), FileLock(_guard(), blocking=False):
                     self._lock.acquire()
                     (draft := self._path.with_suffix(".draft")).write_text(json.dumps(claim.model_dump()))
                     draft.replace(self._path)
@@ -65,7 +67,12 @@ class HeldClaim:
 @contextmanager
 def held_claims() -> Iterator[list[Claim]]:
     """No other is published until the block ends."""
-    with _guard():
+    with ExitStack() as held:
+        try:
+            held.enter_context(lock_for_deleting(_guard()))
+        except OSError as error:
+            message = f"{_folder()} cannot be written ({error}). Check who owns it, and try again."
+            raise VlplatError(message, 500, "delete_failed") from error
         yield current_claims()
 
 
@@ -76,7 +83,7 @@ def current_claims() -> list[Claim]:
             with FileLock(path.with_suffix(".lock"), blocking=False):
                 pass
             _discard(path)
-        except Timeout:
+        except OSError:  # its lock is held, or is another user's
             with suppress(FileNotFoundError):  # it is being released
                 claims.append(Claim(**json.loads(path.read_bytes())))
     return claims
@@ -86,8 +93,8 @@ def _folder() -> Path:
     return settings.home() / "in-use"
 
 
-def _guard() -> FileLock:
-    return FileLock(_folder() / "guard")
+def _guard() -> Path:
+    return _folder() / "guard"
 
 
 def _discard(path: Path) -> None:

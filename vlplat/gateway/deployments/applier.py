@@ -118,7 +118,10 @@ class Applier:
     async def _make(self, change: Change) -> None:
         call, name, model = self._call, change.name, change.after
         if model is None:
-            await call(Supervisor.terminate, name, seconds=None)
+            if any(
+                info.id == name for info in await call(Supervisor.list_models)
+            ):  # it may have gone meanwhile
+                await call(Supervisor.terminate, name, seconds=None)
         elif change.action == "scale":
             await call(Supervisor.scale, name, model.replicas, seconds=None)
         elif change.action == "launch":

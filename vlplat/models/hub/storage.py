@@ -1,5 +1,6 @@
 """The downloads on this machine, the disk that they take, and deleting them."""
 
+import errno
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from filelock import FileLock, Timeout
 from huggingface_hub import DeleteCacheStrategy, constants
 
 from vlplat.models import gguf
+from vlplat.models.checkpoint import has_readable_weights
 from vlplat.models.hub import downloader, modelscope, selection
 from vlplat.models.hub.repository import HubRef
 from vlplat.models.registry import MODELSCOPE
@@ -62,7 +64,7 @@ class StoredModel:
             models = [name for name in names if gguf.is_model(name)]
             matches = selection.gguf_models_named(choice, models)
             chosen += [snapshot / shard for name in matches for shard in gguf.shard_names(name)]
-            has_others |= len(models) > len(matches)
+            has_others |= len(models) > len(matches) or has_readable_weights(names)
         return None if chosen and not has_others else chosen
 
     def delete(self, only: list[Path] | None = None) -> int:
@@ -89,7 +91,7 @@ class StoredModel:
         with ExitStack() as held:
             try:
                 for path in paths:
-                    held.enter_context(FileLock(path, timeout=_LOCK_SECONDS))
+                    held.enter_context(lock_for_deleting(path, _LOCK_SECONDS))
             except Timeout:
                 message = f"{self.source} is being downloaded. Stop that or let it finish, and try again."
                 raise VlplatError(message, 409, "download_in_use") from None
@@ -134,6 +136,18 @@ def stored_models() -> dict[str, StoredModel]:
                     if any(own.is_relative_to(f.resolve()) for own in origins for f in model.folders):
                         model.derived.append(record.parent)
     return found
+
+
+@contextmanager
+def lock_for_deleting(path: Path, seconds: float = -1) -> Iterator[None]:
+    """A full disk may have no room for the lock's file. Then nobody holds it, and deleting goes on."""
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(path, timeout=seconds))
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+        yield
 
 
 def _delete_from_hub_cache(repos: Collection[Path] = (), blobs: Collection[Path] = ()) -> None:

@@ -3,6 +3,7 @@
 YAML's own guesses at types are not used, since they make `no` false, `1:30` ninety and `0123` eighty-three.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -14,6 +15,7 @@ from vlplat.protocol.errors import VlplatError
 MOST_CHARACTERS = 4_000_000
 _MOST_EVENTS = 200_000
 _DEEPEST = 8
+_ODD_COLON = re.compile(r" *[\w-]+(\uff1a|:(?![ \r]|$))")  # full-width, or with no plain space after it
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,9 @@ def _not_yaml(error: yaml.MarkedYAMLError, text: str) -> VlplatError:
     mark = error.problem_mark
     if text[mark.index : mark.index + 1] == "\t":
         return mistake(mark.line + 1, "It has a tab, which YAML does not allow there. Use spaces.")
+    near = list(enumerate(text.split("\n")[: mark.line + 1], 1))[-2:]  # such a key runs on into the next line
+    if odd := [number for number, line in near if _ODD_COLON.match(line)]:
+        return mistake(odd[0], "A key needs an ordinary colon and an ordinary space after it.")
     # An open quote, an open bracket or a key with no colon shows only later.
     began_earlier = error.context_mark and "block" not in error.context
     line = (error.context_mark if began_earlier else mark).line + 1

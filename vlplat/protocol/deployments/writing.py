@@ -52,7 +52,7 @@ def diff_lines(before: DeclaredModel | None, after: DeclaredModel | None) -> lis
 
 
 def _fields(model: DeclaredModel) -> dict[str, Any]:
-    fields = {"model": model.model, "replicas": model.replicas} | model.options.given()
+    fields: dict[str, Any] = {"model": model.model, "replicas": model.replicas} | model.options.given()
     if size := fields.get("kv_cache"):
         fields["kv_cache"] = next((f"{size // n}{unit}" for unit, n in _UNITS.items() if size % n == 0), size)
     return fields
