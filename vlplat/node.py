@@ -32,6 +32,7 @@ from vlplat.gateway.app import create_app
 from vlplat.gateway.cors import with_cors
 from vlplat.gateway.https.certificate import ServerCertificate, forget_record
 from vlplat.gateway.https.connections import HttpsConnections
+from vlplat.gateway.keys.limiter import Limiter
 from vlplat.gateway.monitoring.log_writer import log_in_background, open_terminal
 from vlplat.gateway.monitoring.usage_reporter import UsageReporter
 from vlplat.gateway.routes.operations import RpcEndpoint
@@ -146,8 +147,10 @@ class _Process:
         self.parts.callback(self.start(router.table.follow()).cancel)
         usage = UsageReporter(connection, self.state_folder / "usage-journals")
         self.parts.push_async_callback(usage.close, self.start(usage.run()))
-        app = create_app(connection, router, fetcher, access, usage, rpc_endpoint, self.stopping.set)
         https = self._add_https(http)
+        limiter = Limiter(connection, router.table)
+        self.parts.callback(self.start(limiter.run()).cancel)
+        app = create_app(connection, router, fetcher, access, usage, limiter, rpc_endpoint, self.stopping.set)
         config = uvicorn.Config(
             with_cors(app, http.origins),
             http=cast(Any, https.accept) if https else "auto",
@@ -292,7 +295,7 @@ def _temporary_store(folder: Path, keys: Sequence[str]) -> Iterator[Store]:
         with closing(Store(folder / "state.db", is_temporary=True)) as store:
             for number, key in enumerate(dict.fromkeys(keys), 1):
                 info = KeyInfo(name=f"api-key-{number}", role="chat", created=int(time.time()), ends_with="")
-                store.add_key(hash_key(os.fsencode(key)), info)
+                store.save_key(hash_key(os.fsencode(key)), info)
             yield store
     finally:
         shutil.rmtree(folder, ignore_errors=True)

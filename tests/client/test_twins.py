@@ -203,6 +203,7 @@ def test_every_route_has_a_call(server, plugin, monkeypatch):
         client.terminate(model.id)
         key = client.create_key("a.b", "admin")
         assert [info.ends_with for info in client.list_keys()] == [key.key[-4:]]
+        assert client.update_key(key.name, rpm=5).rpm == 5
         client.revoke_key(key.name, allow_keyless=True)
         assert client.list_keys() == []
         assert server.processes()[0].pid == client.shutdown()

@@ -126,7 +126,7 @@ def test_stored_keys_have_roles_reach_every_gateway_and_outlive_the_server(tmp_p
 
 def test_route_that_declares_no_role_stops_the_gateway_from_starting(monkeypatch):
     def create_app():
-        return app.create_app(Mock(), Router(Mock()), Mock(), Mock(), Mock(), None, Mock())
+        return app.create_app(Mock(), Router(Mock()), Mock(), Mock(), Mock(), Mock(), None, Mock())
 
     create_app()
     (forgetful := APIRouter()).get("/v1/forgotten")(lambda: None)

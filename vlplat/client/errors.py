@@ -15,7 +15,7 @@ class InvalidRequestError(VlplatError):
 
 
 class AccessError(VlplatError):
-    """The key is missing or wrong, or its role may not do this."""
+    """The key is missing, wrong or expired, or its role may not do this."""
 
 
 class NotFoundError(VlplatError):
@@ -23,7 +23,7 @@ class NotFoundError(VlplatError):
 
 
 class BusyError(VlplatError):
-    """The queue is full or no replica is ready, and it stayed so through every retry."""
+    """The queue was full or no replica was ready through every retry, or the key's limit has a long wait."""
 
 
 class LaunchError(VlplatError):

@@ -18,7 +18,7 @@ from vlplat.client.pooling import Input, input_json, inputs_json
 from vlplat.client.progress import launch_bar
 from vlplat.client.read.records import PageRecord, ReadResult
 from vlplat.client.rollout import RolloutRoutes
-from vlplat.client.steps import IsAsync, Pause, Send, Steps, Work, call, read
+from vlplat.client.steps import IsAsync, Pause, Send, Steps, Work, call, read, when_allowed
 from vlplat.protocol.api.downloads import DeletedDownload, Downloads
 from vlplat.protocol.api.inspection import Detokenization, Inspection, Tokenization
 from vlplat.protocol.api.openai import Count
@@ -206,7 +206,9 @@ class Routes(DeploymentRoutes[IsAsync], RolloutRoutes[IsAsync]):
         from vlplat.client.read.job import ReadJob  # with the libraries for PDFs and images
 
         job = ReadJob(RequestBody.of(model, prompt or "", **options), out, on_page)
-        return job.run(files, pages, concurrency, self._chat, lambda: self._describe_reader(model))
+        return job.run(
+            files, pages, concurrency, self._chat_when_allowed, lambda: self._describe_reader(model)
+        )
 
     @call
     def workers(self) -> Steps[list[WorkerView]]:
@@ -267,15 +269,19 @@ class Routes(DeploymentRoutes[IsAsync], RolloutRoutes[IsAsync]):
         return self._fetch(list[KeyInfo], "GET", "/v1/keys")
 
     @call
-    def create_key(self, name: str, role: KeyRole = "chat") -> Steps[NewKey]:
-        """Only this result holds the secret."""
-        return self._fetch(NewKey, "POST", "/v1/keys", {"name": name, "role": role})
+    def create_key(self, name: str, role: KeyRole = "chat", **limits: Any) -> Steps[NewKey]:
+        """Only this result holds the secret. The limits are rpm, tpm, concurrency, models and expires."""
+        return self._fetch(NewKey, "POST", "/v1/keys", {"name": name, "role": role} | limits)
+
+    @call
+    def update_key(self, name: str, **limits: Any) -> Steps[KeyInfo]:
+        """Change the limits that are given. None lifts one."""
+        return self._fetch(KeyInfo, "PATCH", _key_path(name), limits)
 
     @call
     def revoke_key(self, name: str, *, allow_keyless: bool = False) -> Steps[None]:
         """The last key goes only with `allow_keyless`."""
-        path = f"/v1/keys/{quote(name, safe='').replace('.', '%2E')}"
-        yield from self._send(self._request("DELETE", path, allow_keyless=allow_keyless))
+        yield from self._send(self._request("DELETE", _key_path(name), allow_keyless=allow_keyless))
 
     @call
     def usage(
@@ -329,7 +335,9 @@ class Routes(DeploymentRoutes[IsAsync], RolloutRoutes[IsAsync]):
             info = yield from self._wait_ready(model, None)
         check_task(model, info.task or "chat", "chat")
         if not info.reading:
-            yield from self._post_chat(RequestBody.of(model, "Wake up."), "/v1/chat/count")
+            yield from when_allowed(
+                lambda: self._post_chat(RequestBody.of(model, "Wake up."), "/v1/chat/count")
+            )
             info = yield from self._fetch(ModelInfo, "GET", model_path(model))
         if not info.reading:
             raise errors.ServerError(
@@ -347,9 +355,12 @@ class Routes(DeploymentRoutes[IsAsync], RolloutRoutes[IsAsync]):
         except (ValueError, LookupError, TypeError) as error:
             raise errors.unexpected(response) from error
 
+    def _chat_when_allowed(self, body: RequestBody) -> Steps[Reply[Any]]:
+        return when_allowed(lambda: self._chat(body))
+
     def _chat_or_error(self, body: RequestBody, return_errors: bool) -> Steps[Reply[Any] | VlplatError]:
         try:
-            return (yield from self._chat(body))
+            return (yield from self._chat_when_allowed(body))
         except VlplatError as error:
             if return_errors:
                 return error
@@ -375,3 +386,7 @@ class Routes(DeploymentRoutes[IsAsync], RolloutRoutes[IsAsync]):
         except VlplatError as error:
             body.name_files(error, fields)
             raise
+
+
+def _key_path(name: str) -> str:
+    return f"/v1/keys/{quote(name, safe='').replace('.', '%2E')}"

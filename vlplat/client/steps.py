@@ -17,6 +17,7 @@ from vlplat.client import errors
 from vlplat.protocol import settings
 from vlplat.protocol.api import trust
 from vlplat.protocol.chat import Json
+from vlplat.protocol.keys import RATE_LIMITED
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,6 +26,7 @@ IsAsync = TypeVar("IsAsync", bound=bool)
 _CONNECT_SECONDS = 10.0
 _USUAL_PAUSE = 1.0
 _LONGEST_PAUSE = 300.0  # told to wait longer, the caller would rather know
+LIMIT_PAUSE = 10.0  # of a job that was told to wait longer: the limit may be raised meanwhile
 
 
 @dataclass(frozen=True)
@@ -137,13 +139,24 @@ class BaseClient(Generic[IsAsync]):
             is_temporary = isinstance(error, errors.BusyError) and pause <= _LONGEST_PAUSE
             if not is_temporary or retries >= self._max_retries:
                 raise error
-            retries += 1
+            retries += error.code != RATE_LIMITED  # a key's own limit is no fault, and passes by itself
             yield Pause(pause)
 
     def _fetch(
         self, kind: type[T], method: str, path: str, body: Json | None = None, **query: Any
     ) -> Steps[T]:
         return read(kind, (yield from self._send(self._request(method, path, body, **query))))
+
+
+def when_allowed(attempt: Callable[[], Steps[T]]) -> Steps[T]:
+    """For one request of a job, which outwaits its key's limit however long that takes."""
+    while True:
+        try:
+            return (yield from attempt())
+        except errors.BusyError as error:
+            if error.code != RATE_LIMITED:
+                raise
+        yield Pause(LIMIT_PAUSE)
 
 
 def read(kind: type[T], response: httpx.Response) -> T:

@@ -5,6 +5,7 @@ import hmac
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -24,6 +25,7 @@ from vlplat.protocol.keys import (
     OWNER_HEADER,
     Caller,
     KeyRole,
+    has_expired,
     hash_key,
     key_id,
     own_key,
@@ -112,6 +114,14 @@ class Access:
                 401,
                 "invalid_api_key",
             )
+        if caller.key and has_expired(caller.key):
+            when = f"{datetime.fromtimestamp(caller.key.expires_at or 0, UTC):%Y-%m-%d %H:%M}"
+            raise VlplatError(
+                f"The key {caller.name} expired at {when} UTC. "
+                "An admin can renew it with `vlplat keys update NAME --expires 30d`.",
+                401,
+                "expired_api_key",
+            )
         if caller.role != "admin" and requires.role == "admin":
             raise VlplatError(
                 "This key may only chat. Use one made with `vlplat keys create NAME --role admin`.",
@@ -123,10 +133,11 @@ class Access:
     def _caller(self, digests: list[str]) -> Caller | None:
         if self._own_key in digests:
             return Caller(ENVIRONMENT, ENVIRONMENT, "admin")
-        for digest in digests:
-            if key := self._table.keys.get(digest):
-                return Caller(key_id(digest), key.name, key.role, key)
-        return None
+        known = [(digest, key) for digest in digests if (key := self._table.keys.get(digest))]
+        if not known:
+            return None
+        digest, key = min(known, key=lambda own: has_expired(own[1]))
+        return Caller(key_id(digest), key.name, key.role, key)
 
     def _keyless_role(self, scheme: str, headers: Headers, needed: KeyRole) -> KeyRole:
         host, origin = headers.get("host", ""), headers.get("origin")

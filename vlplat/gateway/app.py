@@ -13,6 +13,7 @@ from vlplat.gateway.anthropic.messages import messages_routes
 from vlplat.gateway.chat import ChatService
 from vlplat.gateway.deployments.routes import deployment_routes
 from vlplat.gateway.errors import handle_errors
+from vlplat.gateway.keys.limiter import Limiter
 from vlplat.gateway.middleware import RequestMiddleware
 from vlplat.gateway.monitoring.metrics import Metrics
 from vlplat.gateway.monitoring.request_log import RequestLog
@@ -45,6 +46,7 @@ def create_app(
     fetcher: Fetcher,
     access: Access,
     usage: UsageReporter,
+    limiter: Limiter,
     rpc_endpoint: RpcEndpoint | None,
     stop: Callable[[], None],
 ) -> FastAPI:
@@ -71,7 +73,7 @@ def create_app(
     app = FastAPI(openapi_url=None, default_response_class=PhrasedResponse)
     for group in groups:
         app.include_router(group)
-    app.add_middleware(RequestMiddleware, routes=routes, access=access, log=request_log)
+    app.add_middleware(RequestMiddleware, routes=routes, access=access, limiter=limiter, log=request_log)
     handle_errors(app, partial(_list_routes, routes))
     return app
 

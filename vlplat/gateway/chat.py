@@ -20,6 +20,8 @@ from vlplat.cluster.rpc.actors import Result
 from vlplat.cluster.waiting import BatchQueue
 from vlplat.gateway.dialect import Dialect, in_own_words
 from vlplat.gateway.errors import error_response
+from vlplat.gateway.keys.models import usable_name
+from vlplat.gateway.keys.permit import ANSWER_TOKENS, Permit, text_tokens
 from vlplat.gateway.monitoring.metrics import Metrics, RequestMetrics
 from vlplat.gateway.monitoring.request_log import RequestRecord
 from vlplat.gateway.monitoring.usage_reporter import UsageReporter
@@ -32,6 +34,7 @@ from vlplat.protocol import limits
 from vlplat.protocol.chat import ChatRequest, Delta, Event, Failed, InspectedPrompt, TokenCount
 from vlplat.protocol.cluster import Route
 from vlplat.protocol.errors import VlplatError, as_logged_error
+from vlplat.protocol.keys import Caller
 from vlplat.protocol.media import MediaFile
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -134,7 +137,8 @@ class ChatResponse(CancellableResponse):
         self._service, self._dialect, self._counting = service, dialect, counting
         self._id, self._started = request.state.id, time.monotonic()
         self._request_record: RequestRecord = request.state.record
-        self._caller = request.state.caller
+        self._caller: Caller = request.state.caller
+        self._permit: Permit | None = request.state.permit
         self._budget = ByteBudget(request.state.reservation.take)
         self._events: BatchQueue[tuple[int, Event]] = BatchQueue()  # each beside its choice's index
         self._deltas: defaultdict[int, list[Delta]] = defaultdict(list)
@@ -148,14 +152,15 @@ class ChatResponse(CancellableResponse):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with self._service.router.admit(
-                self._dialect.model, self._caller.id, self._dialect.n
-            ) as route:
+            name = await usable_name(self._service.router.table, self._caller, self._dialect.model)
+            async with self._service.router.admit(name, self._caller.id, self._dialect.n) as route:
                 request = replace(await self._translate(), key_id=self._caller.id)
                 relay = self._relay = self._relay_for(route, request)
                 if self._counting:
                     reply = await self._count(relay, route, *self._counting)
                 else:
+                    if self._permit and self._permit.counts_tokens:
+                        await self._reserve_tokens(self._permit, route, request)
                     async with relay.answering():
                         if self._dialect.is_streamed:
                             return await self._stream(send)
@@ -203,6 +208,22 @@ class ChatResponse(CancellableResponse):
         )
         record.model = route.info.id
         return relay
+
+    async def _reserve_tokens(self, permit: Permit, route: Route, request: ChatRequest) -> None:
+        """Only a replica can tell what files and tools cost. It keeps the images that it has prepared."""
+        if request.media or request.tools.shown:
+            counted, trace = replace(request, id=f"{request.id}-count"), self._request_record.trace
+            relay = Relay(
+                self._service.router, route, counted, 1, False, lambda _: None, lambda *_: None, trace
+            )
+            prompt = (await relay.ask(Replica.count, 0)).prompt_tokens
+        else:
+            prompt = text_tokens(request)
+        if route.info.context_length:  # a longer one is about to be refused
+            prompt = min(prompt, route.info.context_length * (len(request.raw.prompts) if request.raw else 1))
+        await permit.reserve(
+            prompt, self._dialect.n * min(request.max_tokens or ANSWER_TOKENS, ANSWER_TOKENS)
+        )
 
     async def _count(
         self, relay: Relay, route: Route, ask: AskReplica[Result], encode: EncodeResult[Result]

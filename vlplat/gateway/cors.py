@@ -6,6 +6,7 @@ from collections.abc import Collection
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from vlplat.gateway.keys.permit import RATE_LIMIT_HEADERS
 from vlplat.protocol.errors import VlplatError
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?")
@@ -35,5 +36,5 @@ def with_cors(app: ASGIApp, origins: Collection[str]) -> ASGIApp:
         allow_origins=list(origins),
         allow_methods=["*"],
         allow_headers=["*"],
-        expose_headers=["X-Request-Id", "Request-Id", "Retry-After"],
+        expose_headers=["X-Request-Id", "Request-Id", "Retry-After", *RATE_LIMIT_HEADERS],
     )

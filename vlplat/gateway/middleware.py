@@ -12,6 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vlplat.gateway.access import Access, Requires, requirements_for
 from vlplat.gateway.errors import error_body, error_response
 from vlplat.gateway.in_flight import ByteReservation, BytesInFlight
+from vlplat.gateway.keys.limiter import KeyAccount, Limiter
+from vlplat.gateway.keys.permit import Permit
 from vlplat.gateway.monitoring.request_log import CLIENT_GONE, RequestLog, RequestRecord
 from vlplat.protocol.errors import VlplatError, as_logged_error
 
@@ -20,15 +22,17 @@ _USABLE_ID = re.compile(rb"[^\x00-\x1f\x7f]{1,256}")
 
 
 class RequestMiddleware:
-    """It checks the key, and logs the request once it has ended.
+    """It checks the key and its limits, and logs the request once it has ended.
 
-    It gives `request.state` an `id`, a `record`, a `caller`, a `reservation` and an `error_body`.
-    The caller is None where the route needs no role, or the key was refused.
+    It gives `request.state` an `id`, a `record`, a `caller`, a `permit`, a `reservation` and an `error_body`.
+    The caller is None where the route needs no role, or the key was refused; the permit, with no limit.
     That id is always ours, since clients' ids need not be unique. `X-Request-Id` is theirs, if they sent one.
     """
 
-    def __init__(self, app: ASGIApp, routes: Sequence[APIRoute], access: Access, log: RequestLog) -> None:
-        self._log = log
+    def __init__(
+        self, app: ASGIApp, routes: Sequence[APIRoute], access: Access, limiter: Limiter, log: RequestLog
+    ) -> None:
+        self._limiter, self._log = limiter, log
         self._app, self._routes, self._access, self._in_flight = app, routes, access, BytesInFlight()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -36,7 +40,7 @@ class RequestMiddleware:
             await self._app(scope, receive, send)
             return
         requires, state = requirements_for(scope, self._routes), scope.setdefault("state", {})
-        state["caller"] = None
+        state["caller"] = state["permit"] = None
         state["error_body"] = requires.dialect.error_body if requires.dialect else error_body
         state["id"] = f"{requires.dialect.id_prefix if requires.dialect else 'req'}-{uuid.uuid4().hex}"
         given = (asked := dict(scope["headers"])).get(_ID_HEADER, b"")
@@ -64,7 +68,7 @@ class RequestMiddleware:
             record.outcome = "cancelled"
             raise
         finally:
-            self._log.write(record, scope, requires.role == "chat" and scope["method"] == "POST")
+            self._log.write(record, scope, _is_inference(requires, scope))
 
     async def _serve(self, requires: Requires, scope: Scope, receive: Receive, send: Send) -> None:
         state = scope["state"]
@@ -76,7 +80,27 @@ class RequestMiddleware:
                 response.headers["WWW-Authenticate"] = 'Basic realm="Give an API key as the password"'
             await response(scope, receive, send)
         else:
-            with closing(ByteReservation(self._in_flight, caller.id if caller else "")) as state[
-                "reservation"
-            ]:
-                await self._app(scope, receive, send)
+            state["reservation"] = ByteReservation(self._in_flight, caller.id if caller else "")
+            with closing(state["reservation"]):
+                if _is_inference(requires, scope) and (account := self._limiter.account_of(caller)):
+                    await self._serve_limited(account, scope, receive, send)
+                else:
+                    await self._app(scope, receive, send)
+
+    async def _serve_limited(self, account: KeyAccount, scope: Scope, receive: Receive, send: Send) -> None:
+        """It is refused before its body is read."""
+        state = scope["state"]
+        permit = state["permit"] = Permit(account, state["caller"].name, state["record"])
+        try:
+            await permit.admit()
+        except VlplatError as refusal:
+            self._log.count_unread(refusal)
+            await error_response(refusal, scope)(scope, receive, permit.around(send))
+        else:
+            await self._app(scope, receive, permit.around(send))
+        finally:
+            await permit.close(state["record"].status)
+
+
+def _is_inference(requires: Requires, scope: Scope) -> bool:
+    return requires.role == "chat" and scope["method"] == "POST"

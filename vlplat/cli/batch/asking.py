@@ -1,5 +1,6 @@
 """From one row to what its line says."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import Any, TypeVar
@@ -17,10 +18,11 @@ from vlplat.client.async_client import AsyncClient
 from vlplat.client.chat.reply import Reply, cut_off_in_thought, looped
 from vlplat.client.chat.request import messages
 from vlplat.client.media import file_options
-from vlplat.client.steps import Send, Steps, Work, call, read
+from vlplat.client.steps import LIMIT_PAUSE, Send, Steps, Work, call, read
 from vlplat.protocol.api.openai import Count
 from vlplat.protocol.chat import Json
 from vlplat.protocol.errors import VlplatError
+from vlplat.protocol.keys import RATE_LIMITED
 from vlplat.protocol.launch import Task
 
 T = TypeVar("T")
@@ -79,7 +81,9 @@ async def _when_free(send: Callable[[], Awaitable[T]]) -> T:
         try:
             return await send()
         except errors.BusyError as error:
-            if error.code != "queue_full":  # that one passes
+            if error.code == RATE_LIMITED:
+                await asyncio.sleep(LIMIT_PAUSE)
+            elif error.code != "queue_full":  # that one passes
                 raise
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from copy import copy
 from pathlib import Path
 
+from vlplat.cluster.rate_limits import Ledger, Report, Verdict
 from vlplat.cluster.rpc.actors import Arguments, Method, Peer, PeerGoneError, Result
 from vlplat.cluster.rpc.joining import WORKER
 from vlplat.cluster.supervisor import conflicts
@@ -58,6 +59,7 @@ class Supervisor:
         self._keyring, self._is_temporary = Keyring(store), store.is_temporary
         self._rollouts = Rollouts(self._reconciler, store, self._writer, self._reconciled, self._stale.set)
         self._usage = UsageCollector(store.path.with_name("usage.db"))
+        self._ledger = Ledger()
         if self._keyring.has_lost_keys:
             logger.error("%s The file is %s.", KEYS_LOST, store.path)
         self._publish_keys()
@@ -226,11 +228,20 @@ class Supervisor:
     async def keys(self) -> list[KeyInfo]:
         return self._keyring.describe()
 
-    async def create_key(self, name: str, role: KeyRole) -> NewKey:
+    async def create_key(self, name: str, role: KeyRole, limits: dict[str, Any]) -> NewKey:
         async with self._writer.locked():
-            made = await self._writer.write(lambda: self._keyring.create(name, role))
+            made = await self._writer.write(lambda: self._keyring.create(name, role, limits))
             self._publish_keys()
         return made
+
+    async def update_key(self, name: str, changes: dict[str, Any]) -> KeyInfo:
+        async with self._writer.locked():
+            changed = await self._writer.write(lambda: self._keyring.update(name, changes))
+            self._publish_keys()
+        return changed
+
+    async def take_allowance(self, report: Report) -> Verdict:
+        return self._ledger.take(report)
 
     async def revoke_key(self, name: str, allow_keyless: bool) -> None:
         async with self._writer.locked():

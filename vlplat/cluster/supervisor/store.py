@@ -134,13 +134,13 @@ class Store:
         """It is kept outside the database, so that losing the keys does not open the server."""
         return self._marker.exists()
 
-    def add_key(self, digest: str, info: KeyInfo) -> None:
+    def save_key(self, digest: str, info: KeyInfo) -> None:
         with self._writing():
             row = info.name, digest, info.role, info.created, info.ends_with
             limits = info.model_dump_json(
                 exclude_defaults=True, exclude={"name", "role", "created", "ends_with"}
             )
-            self._db.execute("INSERT INTO keys VALUES (?, ?, ?, ?, ?, ?)", (*row, limits))
+            self._db.execute("REPLACE INTO keys VALUES (?, ?, ?, ?, ?, ?)", (*row, limits))
             self._marker.write_text(_MARKER_TEXT)
 
     def delete_key(self, name: str, is_last: bool) -> None:

@@ -1,7 +1,7 @@
 """Prometheus metrics: this gateway's own requests, and the cluster as the supervisor sees it."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -71,14 +71,20 @@ class Metrics:
         for stage, own in seconds.items():
             self._stages.labels(label, stage).observe(own)
 
-    async def render(self) -> bytes:
+    async def render(self, models: Collection[str] | None = None) -> bytes:
+        """With `models`, no other is named."""
         families = list(self._gateway_gauges())
         reachable = False
         with suppress(VlplatError):  # the gauge says so
             families += _cluster_families(*await self._supervisor.call(Supervisor.stats, seconds=2))
             reachable = True
         families.append(GaugeMetricFamily("vlplat_supervisor_up", "Whether it answered", reachable))
-        return generate_latest(self._registry) + generate_latest(SimpleNamespace(collect=lambda: families))
+        families = [*self._registry.collect(), *families]
+        if models is not None:
+            shown = {None, "", *models}
+            for family in families:
+                family.samples = [own for own in family.samples if own.labels.get("model") in shown]
+        return generate_latest(SimpleNamespace(collect=lambda: families))
 
     def _gateway_gauges(self) -> Iterator[Metric]:
         queue = GaugeMetricFamily("vlplat_open_requests", "Requests at this gateway", labels=["model"])

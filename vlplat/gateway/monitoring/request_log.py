@@ -128,6 +128,10 @@ class RequestLog:
             return text.replace(self._own_key, "...")
         return "/v1/keys/..." if self._own_key and text == f"/v1/keys/{self._own_key}" else text
 
+    def count_unread(self, refusal: VlplatError) -> None:
+        """A request that was refused before its body named a model."""
+        self._metrics.requests.labels("", refusal.code).inc()
+
     def _is_new_failure(self, path: str, status: int) -> bool:
         if status < 400 or (path, status) in self._failing:
             return False

@@ -13,6 +13,7 @@ from vlplat.gateway.access import Requires
 from vlplat.gateway.chat import ChatService
 from vlplat.gateway.dialect import Fetch
 from vlplat.gateway.in_flight import ByteReservation
+from vlplat.gateway.keys.models import default_model
 from vlplat.gateway.openai.chat import ChatDialect, shown_image
 from vlplat.gateway.openai.decoding import TokenId
 from vlplat.gateway.openai.request import ChatBody, ChatMessage
@@ -40,7 +41,7 @@ def inspection_routes(service: ChatService) -> APIRouter:
     async def tokenize(request: Request) -> Response:
         """vLLM's: the token ids of a prompt, or of messages with their images."""
         dialect = await service.read(request, TokenizeDialect)
-        dialect.model = dialect.model or await service.router.table.only_model()
+        dialect.model = dialect.model or await default_model(service.router.table, request.state.caller)
         return service.query(request, dialect, dialect.ask, _tokenization)
 
     @routes.post("/detokenize", response_model=Detokenization, openapi_extra=takes(DetokenizeBody))
@@ -48,7 +49,7 @@ def inspection_routes(service: ChatService) -> APIRouter:
     async def detokenize(request: Request) -> Response:
         """vLLM's: the text of token ids, control tokens included."""
         dialect = await service.read(request, DetokenizeDialect)
-        dialect.model = dialect.model or await service.router.table.only_model()
+        dialect.model = dialect.model or await default_model(service.router.table, request.state.caller)
         return service.query(request, dialect, dialect.ask, lambda text, _: {"prompt": text})
 
     return routes

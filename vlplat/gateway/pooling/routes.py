@@ -14,6 +14,8 @@ from starlette.types import Receive, Scope, Send
 from vlplat.gateway.access import Requires
 from vlplat.gateway.chat import CancellableResponse, ChatService, fetch_files
 from vlplat.gateway.errors import error_response
+from vlplat.gateway.keys.models import usable_name
+from vlplat.gateway.keys.permit import FILE_TOKENS, Permit, text_tokens
 from vlplat.gateway.monitoring.metrics import RequestMetrics
 from vlplat.gateway.openapi import takes
 from vlplat.gateway.pooling.batch import AT_ONCE, PoolingBatch, PoolingJob, translate_items
@@ -24,6 +26,7 @@ from vlplat.protocol import features
 from vlplat.protocol.api import pooling as shapes
 from vlplat.protocol.chat import Finished
 from vlplat.protocol.errors import VlplatError, as_logged_error
+from vlplat.protocol.keys import Caller
 
 Results = Sequence[tuple[PoolingJob, Finished]]
 
@@ -58,15 +61,17 @@ class PoolingResponse(CancellableResponse):
         super().__init__()
         self._service, self._body, self._items = service, body, body.items()
         self._id, self._started = request.state.id, time.monotonic()
-        self._key_id: str = request.state.caller.id
+        self._caller: Caller = request.state.caller
+        self._permit: Permit | None = request.state.permit
         self._fetch = partial(fetch_files, service.fetcher, ByteBudget(request.state.reservation.take))
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, router, outcome = self._body, self._service.router, "abandoned"
         name, batch, record = body.model, None, scope["state"]["record"]
         try:
+            name = await usable_name(router.table, self._caller, name)
             async with router.admit(
-                name, self._key_id, AT_ONCE if body.per_page else min(AT_ONCE, len(self._items))
+                name, self._caller.id, AT_ONCE if body.per_page else min(AT_ONCE, len(self._items))
             ) as route:
                 name = record.model = route.info.id
                 if route.info.task:  # the replica checks too, but only once the files are fetched
@@ -87,9 +92,13 @@ class PoolingResponse(CancellableResponse):
 
     async def _reply(self, batch: PoolingBatch) -> str:
         body = self._body
-        jobs = await translate_items(body, self._items, self._id, self._key_id, self._fetch)
+        jobs = await translate_items(body, self._items, self._id, self._caller.id, self._fetch)
         if body.per_page:
             jobs = await batch.by_page(jobs)
+        if self._permit and self._permit.counts_tokens:
+            texts = [text_tokens(job.request) for job in jobs]
+            files = sum(len(job.request.media) for job in jobs)
+            await self._permit.reserve(sum(texts[:AT_ONCE]), sum(texts[AT_ONCE:]) + files * FILE_TOKENS)
         results = list(zip(jobs, await batch.run(jobs), strict=True))
         if isinstance(body, RerankBody):
             return json.dumps(_ranking(self._id, body, results).model_dump())  # a text may not be UTF-8

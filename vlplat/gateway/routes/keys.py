@@ -9,10 +9,10 @@ from vlplat.gateway.openapi import takes
 from vlplat.gateway.routing.route_table import RouteTable
 from vlplat.gateway.validation import Body, read_body
 from vlplat.protocol.api.views import AuthProbe
-from vlplat.protocol.keys import KeyInfo, KeyRole, NewKey
+from vlplat.protocol.keys import KeyInfo, KeyLimits, KeyRole, NewKey
 
 
-class KeyBody(Body):
+class KeyBody(Body, KeyLimits):
     name: str
     role: KeyRole = "chat"
 
@@ -37,9 +37,18 @@ def key_routes(supervisor: SupervisorConnection, table: RouteTable, access: Acce
     async def create_key(request: Request) -> NewKey:
         """Make a key. This reply is the only place where it is ever shown."""
         body = await read_body(request, KeyBody)
-        made = await supervisor.call(Supervisor.create_key, body.name, body.role)
+        made = await supervisor.call(Supervisor.create_key, body.name, body.role, body.changes())
         await table.refresh()
         return made
+
+    @routes.patch("/keys/{name}", openapi_extra=takes(KeyLimits))
+    @Requires("admin", allows_owner=True)
+    async def update_key(name: str, request: Request) -> KeyInfo:
+        """Change the limits that are given. Null lifts one."""
+        body = await read_body(request, KeyLimits)
+        changed = await supervisor.call(Supervisor.update_key, name, body.changes())
+        await table.refresh()
+        return changed
 
     @routes.delete("/keys/{name}")
     @Requires("admin", allows_owner=True)

@@ -10,6 +10,7 @@ from pydantic import AliasChoices, Field, GetJsonSchemaHandler
 from vlplat.cluster.supervisor.connection import SupervisorConnection
 from vlplat.cluster.supervisor.service import Supervisor
 from vlplat.gateway.access import Requires
+from vlplat.gateway.keys.models import usable_models, usable_name
 from vlplat.gateway.openapi import takes
 from vlplat.gateway.routes.xinference import XinferenceFields
 from vlplat.gateway.routing.router import Router
@@ -101,12 +102,15 @@ def model_routes(supervisor: SupervisorConnection, router: Router) -> APIRouter:
             stale = "The supervisor cannot be reached, so this is the last that was heard of it."
             infos = (route.info for route in router.table.routes.values())
             models = [info.model_copy(update={"notices": [*info.notices, stale]}) for info in infos]
+        if (usable := await usable_models(router.table, request.state.caller)) is not None:
+            models = [info for info in models if info.id in usable]
         return {"object": "list", "data": [_for_caller(info, request) for info in models]}
 
     @routes.get("/models/{name}")
     @Requires("chat")
     async def describe(name: str, request: Request) -> ModelInfo:
         """One of them."""
+        name = await usable_name(router.table, request.state.caller, name)
         return _for_caller(await call(Supervisor.describe, await router.table.resolve(name)), request)
 
     @routes.patch("/models/{name}", openapi_extra=takes(ScaleBody))

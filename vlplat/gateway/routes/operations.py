@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from typing_extensions import TypedDict
@@ -16,6 +16,7 @@ from vlplat.cluster.rpc.joining import JOIN_PATH, PROTOCOL
 from vlplat.cluster.supervisor.connection import SupervisorConnection
 from vlplat.cluster.supervisor.service import Supervisor
 from vlplat.gateway.access import Requires
+from vlplat.gateway.keys.models import usable_models
 from vlplat.gateway.monitoring.metrics import Metrics
 from vlplat.gateway.routing.router import Router
 from vlplat.protocol.api.downloads import DeletedDownload, Downloads
@@ -63,9 +64,10 @@ def operation_routes(
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     @Requires("chat")
-    async def show_metrics() -> Response:
+    async def show_metrics(request: Request) -> Response:
         """For Prometheus."""
-        return Response(await metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        usable = await usable_models(router.table, request.state.caller)
+        return Response(await metrics.render(usable), media_type=CONTENT_TYPE_LATEST)
 
     @routes.get("/v1/workers", response_model=list[WorkerView])
     @Requires("admin")

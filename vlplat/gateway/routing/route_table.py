@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,21 +58,15 @@ class RouteTable:
 
     async def resolve(self, asked: str) -> str:
         """A model's own name. What no model answers to comes back as it is."""
-        if "/" in asked and len(self.names_for(asked)) != 1 and not self._trouble:
-            await self.refresh()
-        if len(names := self.names_for(asked)) > 1:
-            message = f"{asked} runs under several names: {', '.join(names)}. Give one of those as model."
-            raise VlplatError(message, 400, "ambiguous_model", "model")
-        return names[0] if names else asked
+        if "/" in asked and len(self.names_for(asked)) != 1:
+            await self.catch_up()
+        return one_of(self.names_for(asked) or [asked], asked)
 
     async def only_model(self) -> str:
         """For a request that names none."""
-        if len(self.routes) != 1 and not self._trouble:
-            await self.refresh()
         if len(self.routes) != 1:
-            message = "model can be left out only while one model runs. Give a name from GET /v1/models."
-            raise VlplatError(message, param="model")
-        return next(iter(self.routes))
+            await self.catch_up()
+        return the_only(self.routes)
 
     async def find(self, asked: str) -> Route:
         """The supervisor is asked only where the table has no replica to offer, as it may be a moment old."""
@@ -93,6 +87,11 @@ class RouteTable:
 
     async def refresh(self) -> None:
         await self._fetch(0)
+
+    async def catch_up(self) -> None:
+        """A refresh, unless the supervisor is known to be away."""
+        if not self._trouble:
+            await self.refresh()
 
     def apply(self, update: RouteUpdate) -> None:
         if update.supervisor == self._incarnation and update.version <= self._version:
@@ -119,6 +118,20 @@ class RouteTable:
     async def _fetch(self, patience: float) -> None:
         known = self._incarnation, self._version
         self.apply(await self._supervisor.call(Supervisor.routes, *known, patience, seconds=patience + 5))
+
+
+def one_of(names: Sequence[str], asked: str) -> str:
+    if len(names) > 1:
+        message = f"{asked} runs under several names: {', '.join(names)}. Give one of those as model."
+        raise VlplatError(message, 400, "ambiguous_model", "model")
+    return names[0]
+
+
+def the_only(names: Collection[str]) -> str:
+    if len(names) != 1:
+        message = "model can be left out only while one model runs. Give a name from GET /v1/models."
+        raise VlplatError(message, param="model")
+    return next(iter(names))
 
 
 def _answers_to(info: ModelInfo, asked: str) -> bool:

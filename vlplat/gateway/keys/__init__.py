@@ -1,0 +1,1 @@
+"""Holding a key to its limits."""
