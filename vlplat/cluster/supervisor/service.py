@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from copy import copy
 from pathlib import Path
+from typing import Any
 
 from vlplat.cluster.rate_limits import Ledger, Report, Verdict
 from vlplat.cluster.rpc.actors import Arguments, Method, Peer, PeerGoneError, Result

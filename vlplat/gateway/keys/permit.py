@@ -49,7 +49,7 @@ class Permit:
         """The true cost takes the place of what was reserved."""
         if not self._is_closed:
             self._is_closed = True
-            tokens = self._tokens(self._prompt if self._record.outcome == "abandoned" else 0)
+            tokens = self._tokens(0)
             self._account.end(self, Spending(int(self._is_admitted and status not in _NOT_ITS_FAULT), tokens))
             if self._is_admitted:
                 await asyncio.shield(self._account.exchange())
@@ -74,10 +74,10 @@ class Permit:
         return Spending(int(self._is_admitted), max(self._prompt + self._guess, self._tokens(self._prompt)))
 
     def _tokens(self, least_prompt: int) -> int:
-        if not self._guess:  # it has not run the model
+        """As its usage is counted. A request that reserved none, such as a count, runs no model."""
+        if not (self._guess and (usage := self._record.usage())):
             return 0
-        counted = self._record.token_fields()
-        return max(least_prompt, counted["prompt_tokens"] or 0) + (counted["completion_tokens"] or 0)
+        return max(least_prompt, usage.prompt_tokens) + usage.completion_tokens
 
     async def _take(self, wanted: Spending) -> None:
         if not (refusal := await self._account.exchange(wanted)):
