@@ -156,6 +156,7 @@ def test_idle_model_is_scaled_after_a_restart(tmp_path):
         server = cluster.supervisor("serve")
         launch(cluster, idle_timeout=2)
         eventually(lambda: cluster.site.http.get("/v1/models/m").json()["status"] == "IDLE")
+        eventually(lambda: 'vlplat_wanted_replicas{model="m"} 0.0' in cluster.site.http.get("/metrics").text)
         server.terminate()
         server.wait(30)
         cluster.supervisor("serve")

@@ -175,7 +175,7 @@ class ChatResponse(CancellableResponse):
             self._metrics.close(self._relay.deaths if self._relay else 0)
 
     def _failure(self, error: Exception) -> VlplatError:
-        self._metrics.outcome = (refusal := as_logged_error(error, "The request", self._id)).code
+        self._metrics.fail(refusal := as_logged_error(error, "The request", self._id))
         self._request_record.refuse(refusal := in_own_words(refusal, self._dialect))
         return refusal
 

@@ -79,6 +79,8 @@ def test_backend_that_cannot_resume_retries_only_where_nothing_was_sent(cluster)
     assert whole.result() == expected_text("Whole.", 100)
     assert stream.finish().error["code"] == "replica_lost"
     assert expected_text("Streamed.", 100).startswith(stream.text)
+    assert cluster.site.chat("m", user("Hi"), n=1000).status_code == 400  # which is not the server's fault
+    eventually(lambda: 'vlplat_server_errors_total{model="m"} 1.0' in cluster.site.http.get("/metrics").text)
 
 
 def test_crash_loop_ends_in_a_failed_state_that_shows_its_cause(cluster):
@@ -206,6 +208,8 @@ def test_metrics_count_latency_tokens_memory_and_restarts(cluster):
         "token_seconds_count": 49,
         "restarts_total": 1,
         "open_requests": 0,
+        "wanted_replicas": 1,
+        "server_errors_total": 0,
     }
     assert {name: found[f"vlplat_{name}", None] for name in counts} == counts
     assert (found["vlplat_tokens_total", "completion"], found["vlplat_requests_total", "length"]) == (50, 1)

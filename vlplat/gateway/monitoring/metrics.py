@@ -52,6 +52,7 @@ class Metrics:
         self._whole = histogram("request_seconds", "From a request's headers to its reply's end", _DURATIONS)
         self._stages = histogram("request_stage_seconds", "That time, by stage", _DURATIONS, "stage")
         self.requests = counter("requests", "Requests, by how they ended", "outcome")
+        self.failures = counter("server_errors", "Those that ended in an error with a status of 500 or more")
         self.tokens = counter(
             "tokens", "Tokens: prompt, image, cached (of the prompt's) and completion", "kind"
         )
@@ -89,16 +90,20 @@ class Metrics:
     def _gateway_gauges(self) -> Iterator[Metric]:
         queue = GaugeMetricFamily("vlplat_open_requests", "Requests at this gateway", labels=["model"])
         ready = GaugeMetricFamily("vlplat_ready_replicas", "Replicas that take requests", labels=["model"])
+        about = "Replicas asked for; 0 while the model is idle, or has never been ready"
+        wanted = GaugeMetricFamily("vlplat_wanted_replicas", about, labels=["model"])
         for name, route in self._router.table.routes.items():
             queue.add_metric([name], sum(self._router.open.get(name, {}).values()))
+            should_run = route.info.was_ready and route.info.status not in ("IDLE", "TERMINATING")
+            wanted.add_metric([name], route.info.replicas if should_run else 0)
             ready.add_metric([name], len(route.replicas))
-        yield from (queue, ready)
+        yield from (queue, ready, wanted)
 
     def _forget_terminated(self) -> None:
         for name in self._named - self._router.table.routes.keys() - self._router.open.keys() - {""}:
             self._named.remove(name)
             histograms = self.first_token, self.next_token, self._whole, self._stages
-            for metric in (*histograms, self.requests, self.tokens, self.resumes):
+            for metric in (*histograms, self.requests, self.failures, self.tokens, self.resumes):
                 metric.remove_by_labels({"model": name})
 
 
@@ -107,7 +112,7 @@ class RequestMetrics:
         self._metrics, self._model = metrics, metrics.label(model)
         self._last, self._has_begun = started, False
         self._next_token = metrics.next_token.labels(self._model)
-        self.outcome = "abandoned"
+        self.outcome, self._is_server_error = "abandoned", False
 
     def observe(self, event: Event) -> None:
         now = time.monotonic()
@@ -123,10 +128,14 @@ class RequestMetrics:
             for kind in ("prompt", "image", "cached", "completion"):
                 self._metrics.tokens.labels(self._model, kind).inc(getattr(event, f"{kind}_tokens"))
         elif isinstance(event, Failed):
-            self.outcome = event.error.code
+            self.fail(event.error)
+
+    def fail(self, error: VlplatError) -> None:
+        self.outcome, self._is_server_error = error.code, error.status >= 500
 
     def close(self, deaths: int) -> None:
         self._metrics.requests.labels(self._model, self.outcome).inc()
+        self._metrics.failures.labels(self._model).inc(self._is_server_error)
         self._metrics.resumes.labels(self._model).inc(deaths)
 
 

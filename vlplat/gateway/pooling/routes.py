@@ -68,6 +68,7 @@ class PoolingResponse(CancellableResponse):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, router, outcome = self._body, self._service.router, "abandoned"
         name, batch, record = body.model, None, scope["state"]["record"]
+        refusal: VlplatError | None = None
         try:
             name = await usable_name(router.table, self._caller, name)
             async with router.admit(
@@ -83,11 +84,13 @@ class PoolingResponse(CancellableResponse):
             await self._service.usage.count_before_reply(record, scope["state"]["caller"])
             await Response(reply, media_type="application/json")(scope, receive, send)
         except Exception as error:  # noqa: BLE001 (the client is told)
-            outcome = (refusal := as_logged_error(error, "The request", self._id)).code
+            refusal = as_logged_error(error, "The request", self._id)
             await error_response(refusal, scope)(scope, receive, send)
         finally:
             metrics = RequestMetrics(self._service.metrics, name, self._started)
             metrics.outcome = outcome
+            if refusal:
+                metrics.fail(refusal)
             metrics.close(batch.deaths if batch else 0)
 
     async def _reply(self, batch: PoolingBatch) -> str:
