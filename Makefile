@@ -10,7 +10,7 @@ SOURCES := pyproject.toml $(wildcard vlplat/backends/native/cpu/csrc/*)
 # As pip does. uv's own certificates fail behind a company's proxy.
 export UV_SYSTEM_CERTS ?= 1
 
-.PHONY: run test test-slow test-slow-part test-frameworks test-matrix test-matrix-quick lint gpu gpu-bundle docs surface
+.PHONY: run test test-slow test-slow-part test-frameworks test-deploy test-matrix test-matrix-quick lint gpu gpu-bundle docs surface
 
 run: $(RUNNABLE)
 	$(BIN)/vlplat launch smolvlm
@@ -28,9 +28,13 @@ test-slow: $(FRAMEWORKS) test
 test-frameworks: WHICH := frameworks
 test-frameworks: $(FRAMEWORKS) test
 
+test-deploy: WHICH := deploy
+test-deploy: ONLY = tests/test_deploy_tools.py --dist load
+test-deploy: test
+
 # Another part with each commit.
 test-slow-part: ONLY = --part $(shell git rev-list --count HEAD 2>/dev/null || date +%-j)/8
-test-slow-part: WHICH := slow and not frameworks
+test-slow-part: WHICH := slow and not frameworks and not deploy
 test-slow-part: test
 
 test-matrix-quick: PART := quick
