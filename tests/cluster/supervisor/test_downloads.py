@@ -11,6 +11,7 @@ from contextlib import closing
 import pytest
 from filelock import FileLock
 from huggingface_hub import constants, scan_cache_dir
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 from tests.support import hubs
 from tests.support.cluster import Cluster
@@ -97,6 +98,18 @@ def test_only_the_named_repository_goes_though_a_fork_has_its_commit(cache):
     assert delete("acme/one") == SIZE
     left = scan_cache_dir(cache)
     assert ([repo.repo_id for repo in left.repos], left.warnings) == (["acme/fork"], [])
+
+
+def test_blob_that_two_repositories_share_goes_with_the_second(cache):
+    for name in ("acme/one", "acme/two"):
+        blob = (download(cache, name) / "model.safetensors").resolve()
+        assert publish_blob_to_shared_store(
+            blob_path=str(blob), xet_hash="f" * 64, cache_dir=cache, expected_size=1000
+        )
+    assert listed()["acme/one"].size_bytes == SIZE
+    assert delete("acme/one") == SIZE - 1000
+    assert hubs.files_of(cache / "models--acme--two/snapshots" / COMMIT) == FILES
+    assert delete("acme/two") == SIZE
 
 
 def test_partial_and_damaged_downloads_are_listed_and_deleted(cache):
