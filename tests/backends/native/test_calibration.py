@@ -106,7 +106,7 @@ def test_least_recently_used_models_make_room_unless_they_are_being_written(save
     with models["locked"].lock:
         for age, (name, own) in enumerate(models.items()):
             if name == "new":
-                models["used"].mark_used()
+                models["used"].mark_used([])
             own.folder.mkdir(parents=True, exist_ok=True)
             own.write(0, {"codes": torch.zeros(1000, dtype=torch.uint8)})
             os.utime(own.folder, (age, age))
