@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import zlib
+from pathlib import Path
 
 from vlplat.backends import Backend, Delta, Finished, Token, TokenCount, fixed_footprint, heartbeat
 from vlplat.protocol import features
@@ -63,7 +64,9 @@ class Weightless(Backend):
         self.supports = frozenset([features.RESUMING] * resumes)
 
     async def warm_up(self):
-        pass
+        while Path(self._settings.get("wait_while", "")).is_file():
+            heartbeat.beat()
+            await asyncio.sleep(0.05)
 
     def check(self, request):
         """It refuses nothing."""
@@ -88,10 +91,11 @@ class Weightless(Backend):
 
     async def generate(self, request):
         prompt = request.messages[-1].parts[-1]
-        words = expected_text(prompt, request.max_tokens or 10).split()
+        salt = self._settings.get("salt", "")  # which stands for other weights
+        words = expected_text(salt + prompt, request.max_tokens or 10).split()
         if prompt == "By the seed.":  # so that each choice has its own text and length
             seed = request.sampling.seed
-            words = expected_text(seed, 1 + seed * request.max_tokens).split()
+            words = expected_text(f"{salt}{seed}", 1 + seed * request.max_tokens).split()
         for _ in range(70 * (prompt == "Leak.")):
             self._hoard.append(b"x" * 20 * 2**20)
             heartbeat.beat()

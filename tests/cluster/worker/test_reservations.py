@@ -4,6 +4,7 @@ import random
 import sqlite3
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from vlplat.cluster.supervisor.reconciler import Reconciler, Stop
 from vlplat.cluster.supervisor.state import ClusterState
 from vlplat.cluster.supervisor.store import Store
 from vlplat.cluster.worker.devices import DeviceSurvey
+from vlplat.cluster.worker.replacement import Room, find_room
 from vlplat.cluster.worker.reservations import Reservations
 from vlplat.protocol.cluster import Heartbeat
 from vlplat.protocol.errors import VlplatError
@@ -208,3 +210,28 @@ def test_as_many_replicas_launch_as_were_planned(published, assume):
         machine.reservations.plan(machine.model, LaunchOptions(), replicas=8)
     ).fitting_replicas
     assert 1 < planned == sum(not isinstance(own, VlplatError) for own in machine.launch_at_once(planned + 1))
+
+
+def room_for_update(machine, replacing, **options):
+    async def find():
+        await machine.launch("m", **options)
+        [old] = (held.launch for held in machine.reservations._reservations.values())
+        launch = old.updated("", old.options)
+        plan_without = partial(machine.reservations.plan, machine.model, launch.options, 0, 1)
+        return await find_room(plan_without, machine.reservations.predecessors(launch), replacing)
+
+    return asyncio.run(find())
+
+
+def test_update_on_a_full_gpu_gives_the_numbers_and_the_flag_which_then_makes_room(published):
+    refusal = room_for_update(Machine(published, "cuda:0=24GiB"), "beside").refusal
+    assert all(
+        part in refusal for part in ("do not both fit", "--stop-first", "GiB free", "It also holds m (")
+    )
+    assert room_for_update(Machine(published, "cuda:0=24GiB"), "in place") == Room(replaces=["m"])
+    assert room_for_update(Machine(published, "cuda:0=24GiB,cuda:1=24GiB"), "beside") == Room()
+
+
+def test_update_that_gets_a_smaller_kv_cache_beside_the_old_replica_says_so(published):
+    [notice] = room_for_update(Machine(published, "cuda:0=44GiB"), "beside").notices
+    assert "its KV cache holds" in notice

@@ -47,6 +47,8 @@ class Update:
     has_switched: bool = False  # replicas of the one launch have begun to give way to the other's
     setback: str | None = None  # why those that are taking over cannot
     crashes: int = 0
+    obstacle: str | None = None  # why the old replicas could not return, at the last try
+    not_before: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Reconciler:
         self.workers: dict[str, WorkerRecord] = {}
         self.placer = Placer(self.workers, state.drained)
         self.updater, self.mover = (
-            Updater(state, self.placer),
+            Updater(state, self.placer, clock),
             Mover(state, self.placer, clock, worker_timeout),
         )
         self._awaited, self._started_at = set(state.stored_workers), clock()
@@ -97,10 +97,10 @@ class Reconciler:
         """None where that very update is under way. It changes nothing."""
         name, target = model.launch.name, update.target
         if running := model.update:
-            asked = target.launch, target.wanted, update.stop_first, None
-            if asked == (running.target.launch, running.target.wanted, running.stop_first, running.failure):
-                return None
-            raise conflicts.updating(name)
+            if (target.launch, target.wanted) != (running.target.launch, running.target.wanted):
+                raise conflicts.updating(name)
+            is_same = update.stop_first == running.stop_first and not running.failure
+            return None if is_same else Update(running.target, update.stop_first)
         if model.terminating:
             raise conflicts.terminated(name, "it was updated")
         if model.proven < model.wanted and not model.failure:

@@ -67,10 +67,8 @@ class Rollouts:
             if not model.update.failure:
                 self._reconciler.updater.revert(model, _CANCELLED)
         self._on_change()
-        launch_id = model.launch.id
-        outcome = await self._outcome(model)
-        if model.launch.id != launch_id and outcome.error:
-            raise launch_error(outcome.error)
+        if (error := (await self._outcome(model)).error) and model.update:
+            raise launch_error(error)
 
     def workers(self) -> list[WorkerView]:
         return [self._view(name) for name in self._reconciler.workers]

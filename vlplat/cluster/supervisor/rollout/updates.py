@@ -1,5 +1,7 @@
 """Replacing a model's replicas with those of another launch, one at a time, and back if that fails."""
 
+from collections.abc import Callable
+
 from vlplat.cluster.supervisor.deployment import Deployment, ReplicaRecord, Update
 from vlplat.cluster.supervisor.rollout.placer import Placer
 from vlplat.cluster.supervisor.state import ClusterState
@@ -8,18 +10,20 @@ from vlplat.protocol.models import Exit, Progress, ReplicaInfo
 from vlplat.protocol.placement import HOST, devices_in
 
 _MOST_CRASHES = 3  # of replicas that had become ready
+_RETRY_SECONDS = 30.0
 _OUTAGE_GRACE = 300.0  # while nothing else serves: half of what a request waits, to leave time for loading
 
 
 class Updater:
     """Going back is the same roll, with the two launches swapped."""
 
-    def __init__(self, state: ClusterState, placer: Placer) -> None:
-        self._state, self._placer = state, placer
+    def __init__(self, state: ClusterState, placer: Placer, clock: Callable[[], float]) -> None:
+        self._state, self._placer, self._clock = state, placer, clock
         self.grace = settings.update_drain_timeout()
 
     def begin(self, model: Deployment, update: Update) -> None:
         model.update, model.update_error, model.move = update, None, None
+        update.target.refused = {}
         self._note(model, "INFO", f"Updating to {update.target.launch.source}.")
 
     def revert(self, model: Deployment, why: str) -> None:
@@ -64,8 +68,14 @@ class Updater:
                 return False
         else:
             self._check_new_replicas(model, update)
-        if update.setback:
-            return self._give_up(model, update)
+        if update.setback and not update.failure:
+            self.revert(model, update.setback)
+            return self.advance(model)
+        if update.setback:  # both launches serve on, since stopping either would cost capacity
+            if not update.obstacle:
+                self._note(model, "ERROR", f"The old replicas cannot return yet. {update.setback}")
+            update.obstacle, update.setback, update.crashes, model.refused = update.setback, None, 0, {}
+            update.not_before = self._clock() + _RETRY_SECONDS
         if len(coming.ready) >= coming.wanted:
             self._finish(model, update)
             return False
@@ -81,7 +91,7 @@ class Updater:
         # A plan is made for the memory that is free, so the next waits until the last has given its own back.
         if not all(own.counts for side in model.versions for own in side.replicas.values()):
             coming.refused = {} if coming.ready else coming.refused
-        elif not starting:
+        elif not starting and self._clock() >= update.not_before:
             self._start_next(update, leaving, coming)
         return not update.has_switched
 
@@ -107,19 +117,6 @@ class Updater:
             for replica in (own for own in target.counted if own.info.plan and not _has_gpu(own)):
                 target.refused[replica.worker] = "It would run on the CPU there. --devices cpu allows that."
                 replica.stop()
-
-    def _give_up(self, model: Deployment, update: Update) -> bool:
-        if not update.failure:
-            self.revert(model, update.setback or "")
-            return self.advance(model)
-        update.target.wanted = model.wanted
-        self._promote(model, update.target)
-        model.update_error = (
-            f"The update of {model.launch.name} failed, and could not be undone, so it serves "
-            f"{model.launch.source}. {update.failure} The old replicas could not return: {update.setback}"
-        )
-        self._note(model, "ERROR", model.update_error)
-        return False
 
     def _finish(self, model: Deployment, update: Update) -> None:
         name = model.launch.name
@@ -158,6 +155,13 @@ class Updater:
 def update_progress(model: Deployment) -> Progress:
     """It ends once the replicas that lost have gone, and after a failure, once the old ones are back."""
     if update := model.update:
+        if update.obstacle:
+            error = (
+                f"{model.launch.name} was not updated. {update.failure} The old replicas cannot return yet. "
+                f"{update.obstacle} Until they can, new ones serve in their place. Running the same update "
+                "again goes forward instead."
+            )
+            return Progress(stage="failed", error=error)
         _, coming = _sides(model, update)
         if starting := [own.info.progress for own in coming.counted if own.info.status != "READY"]:
             return starting[0]
