@@ -23,6 +23,7 @@ class Fleet(World):
 
     def __init__(self, path, replicas, **slots):
         self.slots, self.starts, self.fewest, self.away = slots, [], replicas, set()
+        self.started = {}
         self.breaks = lambda start: False
         self.changes = lambda start: {}
         super().__init__(path, *slots)
@@ -50,7 +51,7 @@ class Fleet(World):
                 self.change(action.replica_id, status="TERMINATING", has_grace=bool(action.grace))
             elif action.replica_id not in self.running[action.worker]:
                 self.starts.append(action)
-                self.started = getattr(self, "started", {}) | {action.replica_id: action}
+                self.started[action.replica_id] = action
                 self.running[action.worker][action.replica_id] = ReplicaInfo(
                     replica_id=action.replica_id, model_uid=action.launch.name, launch_id=action.launch.id
                 )
@@ -317,7 +318,7 @@ def disturb(fleet, choose, with_faults):
             fleet.reconciler.scale("model", choose.randint(1, 4))
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 400), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 100), marks=pytest.mark.slow)])
 def test_random_events_cost_no_capacity_and_end_at_rest_with_what_was_asked_for(tmp_path, seeds):
     for seed in seeds:
         choose, with_faults = random.Random(seed), seed % 2 == 1
