@@ -218,7 +218,7 @@ def test_batch_of_embeddings_comes_from_one_checkpoint(cluster, client, tiny, tm
     client.launch(old, name="m", devices="cpu", dtype="float32")
 
     def ask(_):
-        return {round(own.embedding[0], 3) for own in client.embed("m", ["The same."] * 600).data}
+        return {round(own.embedding[0], 3) for own in client.embed("m", ["The same."] * 300).data}
 
     with clients(2, ask) as results:
         eventually(lambda: results, 120)

@@ -20,7 +20,7 @@ Status = Literal["CREATING", "LOADING", "READY", "IDLE", "TERMINATING", "ERROR"]
 ExitCause = Literal["stopped", "refused", "crash", "hang", "memory"]
 Stage = Literal["pending", "downloading", "loading", "warming up", "draining", "ready", "failed"]
 # Of an update's replica: whether it loads beside the model's old ones, or once one of them has stopped.
-Replacing = Literal["beside", "in place"]
+Replacing = Literal["beside", "in_place"]
 
 REMOTE_CODE, VLLM, LLAMACPP = "remote-code", "vllm", "llamacpp"
 REVISION = re.compile(r"\w[\w.+@=-]*(/\w[\w.+@=-]*)*")  # it becomes part of a path in the hub's cache

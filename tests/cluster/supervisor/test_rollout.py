@@ -10,6 +10,8 @@ from vlplat.cluster.supervisor.deployment import Deployment, Update
 from vlplat.cluster.supervisor.reconciler import Stop
 from vlplat.cluster.supervisor.rollout.service import updated_launch
 from vlplat.cluster.supervisor.rollout.updates import update_progress
+from vlplat.gateway.routes.rollout import UpdateBody
+from vlplat.protocol.api.validation import validate
 from vlplat.protocol.cluster import Heartbeat, UpdateRequest
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.models import Exit, Launch, LaunchOptions, ReplicaInfo
@@ -71,7 +73,7 @@ class Fleet(World):
             else:
                 self.change(id_, **{"status": "READY", "loaded": LOADED} | self.changes(start))
         elif info.status != "READY":
-            if start.replacing == "in place" and old and not info.replaces:
+            if start.replacing == "in_place" and old and not info.replaces:
                 self.change(id_, status="LOADING", replaces=old[:1])
             elif set(info.replaces) & set(old):
                 return
@@ -339,3 +341,8 @@ def test_random_events_cost_no_capacity_and_end_at_rest_with_what_was_asked_for(
         assert update_progress(model).stage in ("ready", "failed"), seed
         assert with_faults or fleet.fewest == count, seed
         fleet.store.close()
+
+
+def test_null_option_in_a_body_reaches_the_supervisor():
+    body = validate({"lora": None, "stop_first": None, "model": None}, UpdateBody)
+    assert (body.model_extra, body.stop_first) == ({"lora": None}, False)

@@ -228,7 +228,7 @@ def test_update_on_a_full_gpu_gives_the_numbers_and_the_flag_which_then_makes_ro
     assert all(
         part in refusal for part in ("do not both fit", "--stop-first", "GiB free", "It also holds m (")
     )
-    assert room_for_update(Machine(published, "cuda:0=24GiB"), "in place") == Room(replaces=["m"])
+    assert room_for_update(Machine(published, "cuda:0=24GiB"), "in_place") == Room(replaces=["m"])
     assert room_for_update(Machine(published, "cuda:0=24GiB,cuda:1=24GiB"), "beside") == Room()
 
 

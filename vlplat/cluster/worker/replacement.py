@@ -30,12 +30,10 @@ async def find_room(plan_without: PlanWithout, old: list[str], replacing: Replac
             break
     else:
         return Room(beside.refusal)
-    if replacing == "in place":
+    if replacing == "in_place":
         return Room(replaces=old[:count])
     if not beside.fits:
-        return Room(
-            f"The old replica and the new do not both fit. {_ADVICE}\nBeside the old: {beside.refusal}"
-        )
+        return Room(f"The old replica and the new do not both fit. {_ADVICE}\n{beside.refusal}")
     if lack := shortcoming(beside, alone):
         return Room(f"Beside the old replica, the new would have {lack}. {_ADVICE}")
     if beside.kv_cache_tokens < 0.9 * alone.kv_cache_tokens:

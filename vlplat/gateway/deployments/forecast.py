@@ -86,7 +86,7 @@ class Forecaster:
         """One of `old` gives way to it."""
         own = Counter(each.worker for each in self._of(model.name) if not _is_among(each, old))
         load, holders = Counter(each.worker for each in self._placed), {each.worker for each in old}
-        replacing: Replacing = "in place" if self._stop_first else "beside"
+        replacing: Replacing = "in_place" if self._stop_first else "beside"
 
         def rank(worker: str) -> tuple[int, ...]:
             *gpus, host = self._devices[worker]

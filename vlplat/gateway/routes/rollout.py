@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastapi import APIRouter, Request
-from pydantic import AliasChoices, Field, GetJsonSchemaHandler
+from pydantic import AliasChoices, Field, GetJsonSchemaHandler, model_validator
 
 from vlplat.cluster.supervisor.connection import SupervisorConnection
 from vlplat.cluster.supervisor.service import Supervisor
@@ -13,6 +13,7 @@ from vlplat.gateway.routing.route_table import RouteTable
 from vlplat.gateway.validation import Body, read_body
 from vlplat.protocol.api.views import UpdateStarted, WorkerView
 from vlplat.protocol.cluster import UpdateRequest
+from vlplat.protocol.launch import OPTIONS
 from vlplat.protocol.models import LaunchOptions, Progress
 
 
@@ -27,6 +28,14 @@ class UpdateBody(Body):
     replicas: int | None = Field(None, ge=1, le=10_000)
     replace: bool = False
     stop_first: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_no_op_fields(cls, data: Any) -> Any:
+        """Here an option's null is not its absence."""
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None or name in OPTIONS}
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:

@@ -52,7 +52,7 @@ async def find_newest(ref: HubRef, local: Snapshot, note: Callable[[str], None])
     try:
         newest = await obtain_preview(ref)
     except VlplatError as error:
-        note(f"The hub was not asked for a newer {ref.source}, so the downloaded one is used. {error}")
+        note(f"The hub could not be asked for a newer {ref.source}, so the downloaded one is used. {error}")
         return local
     return local if newest.commit == local.commit else newest
 

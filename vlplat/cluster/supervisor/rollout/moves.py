@@ -69,7 +69,7 @@ class Mover:
         among = self._placer.open_workers(model.unfit)
         if evicted := [replica for replica in model.ready if replica.worker in self._placer.drained]:
             if among:
-                self._start(model, evicted[0], among, f"{evicted[0].worker} is drained")
+                self._start(model, evicted[0], among, f"the worker {evicted[0].worker} is drained")
             return
         if self._spreading and self._spreading.move:
             return

@@ -53,7 +53,7 @@ class Updater:
             return True
         model.restarts, update.crashes = model.restarts + 1, update.crashes + 1
         if update.crashes >= _MOST_CRASHES:
-            update.setback = f"Its replicas died {update.crashes} times. The last time: {how.message}"
+            update.setback = f"Its replicas died {update.crashes} times, the last as follows. {how.message}"
         return True
 
     def advance(self, model: Deployment) -> bool:
@@ -102,7 +102,7 @@ class Updater:
         is_full = len(leaving.counted) + len(coming.ready) >= min(leaving.wanted, coming.wanted)
         holders = [name for name in among if any(old.worker == name for old in leaving.counted)]
         if update.stop_first and is_full and holders:
-            self._placer.add(coming, holders, replacing="in place")
+            self._placer.add(coming, holders, replacing="in_place")
         else:
             self._placer.add(coming, among, replacing="beside")
 
@@ -126,13 +126,16 @@ class Updater:
             self._state.note_changed(name)
         else:
             self._promote(model, update.target)
-            at = f" at {model.commit[:12]}" if model.commit else ""
-            self._note(model, "INFO", f"Updated to {model.launch.source}{at}.")
+            commit = f" Its commit is {model.commit}." if model.commit else ""
+            self._note(model, "INFO", f"Updated to {model.launch.source}." + commit)
 
     def _promote(self, model: Deployment, target: Deployment) -> None:
         self._end(model, model)
         model.launch, model.commit, model.part_commits = target.launch, target.commit, target.part_commits
-        model.task, model.loaded = target.task, target.loaded
+        # Only the first replica asks the hub, and each has its own plan.
+        notices = (text for own in target.ready if own.info.loaded for text in own.info.loaded.notices)
+        merged = {"notices": list(dict.fromkeys(notices))}
+        model.task, model.loaded = target.task, target.loaded and target.loaded.model_copy(update=merged)
         model.wanted = model.proven = target.wanted
         model.idle, model.crashes, model.rounds, model.not_before = False, 0, 0, 0.0
         model.failure = model.problem = model.shortfall = None
@@ -156,11 +159,13 @@ def update_progress(model: Deployment) -> Progress:
     """It ends once the replicas that lost have gone, and after a failure, once the old ones are back."""
     if update := model.update:
         if update.obstacle:
-            error = (
-                f"{model.launch.name} was not updated. {update.failure} The old replicas cannot return yet. "
-                f"{update.obstacle} Until they can, new ones serve in their place. Running the same update "
-                "again goes forward instead."
+            sentences = (
+                f"{model.launch.name} was not updated.",
+                *(update.failure or "", "The old replicas cannot return yet.", update.obstacle),
+                "Until they can, new ones serve in their place.",
+                "Running the same update again goes forward instead.",
             )
+            error = " ".join(sentences)
             return Progress(stage="failed", error=error)
         _, coming = _sides(model, update)
         if starting := [own.info.progress for own in coming.counted if own.info.status != "READY"]:
@@ -172,7 +177,7 @@ def update_progress(model: Deployment) -> Progress:
     if not model.update_error:
         return Progress(stage="ready", progress=1.0)
     if (now := model.progress()).error or model.problem:
-        cause = f" It is not running in full now: {now.error or model.problem}"
+        cause = f" Not all of its replicas are back. {now.error or model.problem}"
         return Progress(stage="failed", error=model.update_error + cause)
     return Progress(stage="failed", error=model.update_error) if now.stage == "ready" else now
 
