@@ -33,8 +33,14 @@ CLIENTS, ANSWER_TOKENS, TOLERANCE = 16, 4, 0.05
 KILLED_PARTS = ["replica"] * 7 + ["worker"] * 2 + ["supervisor"]
 
 
+def own_bytes(process):
+    """Without the pages of mapped files, which the system drops as it likes, and which would hide a leak."""
+    memory = process.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
 def measure(parts):
-    """Each process's resident bytes, open descriptors (sockets among them) and threads, once it is idle."""
+    """Each process's own bytes, open descriptors (sockets among them) and threads, once it is idle."""
     time.sleep(7)  # for the last pulls and aborts
     sizes = {}
     for name, root in parts.items():
@@ -43,7 +49,7 @@ def measure(parts):
             if role or process.pid == root.pid:
                 label = f"{name} {(role or '').removeprefix('vlplat.')} {process.pid}"
                 looks = [
-                    (process.memory_info().rss, process.num_fds(), process.num_threads())
+                    (own_bytes(process), process.num_fds(), process.num_threads())
                     for _ in range(3)
                     if not time.sleep(0.2)
                 ]
