@@ -1,6 +1,7 @@
 """Connections between processes, through real sockets: who is let in, and what a stranger can do."""
 
 import asyncio
+import gc
 import logging
 import pickle
 import random
@@ -157,6 +158,7 @@ def test_cut_connection_fails_its_call_and_the_next_call_makes_another(monkeypat
                 assert await peer.call(Echo.echo, 2) == 2
 
     asyncio.run(main())
+    gc.collect()  # an error that nobody read is logged only now
     assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
 
 

@@ -33,7 +33,7 @@ class JoinReply(BaseModel):
     """Every release reads these fields, to tell its user of an upgrade."""
 
     protocol: int
-    version: str = Field(pattern=r"^[0-9A-Za-z.+!-]+$", max_length=64)
+    version: str = Field(pattern=r"^[0-9A-Za-z .+!()-]+$", max_length=64)
     host: str | None = Field(pattern=r"^[\w.:%-]+$", max_length=253)  # None for the URL's own
     port: int = Field(gt=0, lt=2**16)
 

@@ -58,7 +58,7 @@ def connect(address: str) -> asyncio.Task[Any]:
 
 def _join(ca_key: bytes) -> None:
     os.environ.pop("XOSCAR_AUTH_KEY", None)  # another program's, which our peers would not have
-    asyncio.sslproto.SSLProtocol.max_size = _READ_BYTES  # type: ignore[misc]
+    asyncio.sslproto.SSLProtocol.max_size = _READ_BYTES
     Router.set_instance(_TlsRouter(ca_key))
 
 
@@ -84,19 +84,19 @@ class _TlsChannel(SocketChannel):  # type: ignore[misc]
         writer.transport.set_write_buffer_limits(_WRITE_BYTES)
 
     async def send(self, message: object) -> None:
+        """A failure closes the connection, and then `recv` fails every call that waits, this one too."""
         buffers = await AioSerializer(message).run()
         async with self._send_lock:
             try:
                 for piece in _pieces(buffers):
                     if self.closed:
-                        raise ConnectionResetError("it is closed")
+                        return
                     self.writer.write(piece)
                     await self.writer.drain()
             except BaseException as error:
                 await self.close()  # nothing can follow half a message
-                if isinstance(error, OSError):
-                    raise ConnectionResetError(str(error)) from error
-                raise
+                if not isinstance(error, OSError):
+                    raise
 
     async def recv(self) -> object:
         try:

@@ -113,7 +113,7 @@ def operation_routes(
             raise VlplatError("This is a gateway. Join the supervisor's URL.", 404, "unknown_route")
         return {
             "protocol": PROTOCOL,
-            "version": release,
+            "version": f"{release} (protocol {PROTOCOL})",  # two builds of one version may differ in it
             "host": rpc_endpoint.host,
             "port": rpc_endpoint.port,
         }
