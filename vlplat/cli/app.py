@@ -9,12 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from vlplat.cli import flags, keys, manage, rollout, servers
+from vlplat.cli import flags, keys, servers
 from vlplat.cli.apply.command import apply, export
 from vlplat.cli.batch.command import batch
 from vlplat.cli.bench.command import bench
 from vlplat.cli.flags import AsJson, Name, Ref, RefFlag, as_path, one_model, with_flags
 from vlplat.cli.logs import logs
+from vlplat.cli.manage import rollout, running
 from vlplat.cli.read.command import read
 from vlplat.cli.terminal import say
 from vlplat.cli.usage.command import usage
@@ -145,9 +146,9 @@ def doctor(as_json: AsJson = False) -> None:
 
 
 for command in (
-    *(launch, plan, chat, manage.list_models, manage.terminate, logs, models, pull, rm, doctor),
+    *(launch, plan, chat, running.list_models, running.terminate, logs, models, pull, rm, doctor),
     *(rollout.update, rollout.drain, rollout.workers),
-    *(manage.scale, manage.events, usage, manage.shutdown),
+    *(running.scale, running.events, usage, running.shutdown),
     *(apply, export),
     *(servers.serve, servers.supervisor, servers.worker, servers.gateway, servers.token, batch, read, bench),
 ):
@@ -156,7 +157,7 @@ for command in (
             cls=VllmCommand, epilog="It also takes the flags of `vllm serve`: see docs/migrating.md."
         )(command)
     else:
-        app.command("list" if command is manage.list_models else None)(command)
+        app.command("list" if command is running.list_models else None)(command)
 app.add_typer(keys.app, name="keys")
 
 

@@ -17,7 +17,7 @@ from tests.support import hubs
 from tests.support.cluster import Cluster
 from tests.support.server import VLPLAT, Site, eventually, free_port
 from tests.support.twins import KINDS, connected
-from vlplat.cluster.supervisor.deployment import Deployment, Update
+from vlplat.cluster.supervisor.deployment import Deployment, PendingUpdate
 from vlplat.cluster.supervisor.downloads import DownloadManager, stored_claims
 from vlplat.cluster.supervisor.store import Changes, Store
 from vlplat.cluster.worker.claims import Claim, HeldClaim
@@ -73,7 +73,9 @@ def keep(source, update_to=None, **options):
     """As an idle model of a server that has stopped."""
     model = Deployment(Launch("kept", str(source), LaunchOptions(**options)), 0, 1, 1, idle=True)
     if update_to:
-        model.update = Update(Deployment(model.launch.updated(update_to, LaunchOptions()), 0, 1), False)
+        model.update = PendingUpdate(
+            Deployment(model.launch.updated(update_to, LaunchOptions()), 0, 1), False
+        )
     with closing(Store(settings.state_database())) as store:
         store.write(Changes({"kept": model}))
 

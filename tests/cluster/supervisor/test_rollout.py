@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from tests.cluster.supervisor.test_reconciler import LAUNCH, LOADED, World
-from vlplat.cluster.supervisor.deployment import Deployment, Update
+from vlplat.cluster.supervisor.deployment import Deployment, PendingUpdate
 from vlplat.cluster.supervisor.reconciler import Stop
-from vlplat.cluster.supervisor.rollout.service import updated_launch
 from vlplat.cluster.supervisor.rollout.updates import update_progress
+from vlplat.cluster.supervisor.rollouts import updated_launch
 from vlplat.gateway.routes.rollout import UpdateBody
 from vlplat.protocol.api.validation import validate
 from vlplat.protocol.cluster import Heartbeat, UpdateRequest
@@ -103,7 +103,7 @@ class Fleet(World):
 
     def update(self, source=NEW, stop_first=False, **options):
         target = Deployment(self.model.launch.updated(source, LaunchOptions(**options)), 0, self.model.wanted)
-        if update := self.reconciler.check_update(self.model, Update(target, stop_first)):
+        if update := self.reconciler.check_update(self.model, PendingUpdate(target, stop_first)):
             self.reconciler.updater.begin(self.model, update)
 
     def drain(self, worker, is_drained=True):

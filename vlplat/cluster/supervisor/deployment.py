@@ -38,7 +38,7 @@ class ReplicaRecord:
 
 
 @dataclass
-class Update:
+class PendingUpdate:
     # These are stored.
     target: "Deployment"  # the new launch, with its own replicas
     stop_first: bool
@@ -72,7 +72,7 @@ class Deployment:
     commit: str | None = None  # of the hub's repository, as the first replica found it
     part_commits: dict[str, str] = field(default_factory=dict)  # likewise, of a fine-tune's other parts
     task: Task | None = None  # as last loaded, so that it is known while the model is idle
-    update: Update | None = None
+    update: PendingUpdate | None = None
     update_error: str | None = None  # why the last one failed
 
     replicas: dict[str, ReplicaRecord] = field(default_factory=dict)

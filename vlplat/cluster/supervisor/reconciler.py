@@ -8,7 +8,7 @@ from typing import Any
 from cachetools import LRUCache, TTLCache
 
 from vlplat.cluster.supervisor import conflicts
-from vlplat.cluster.supervisor.deployment import Deployment, ReplicaRecord, Update
+from vlplat.cluster.supervisor.deployment import Deployment, PendingUpdate, ReplicaRecord
 from vlplat.cluster.supervisor.rollout.moves import Mover
 from vlplat.cluster.supervisor.rollout.placer import Placer, WorkerRecord
 from vlplat.cluster.supervisor.rollout.updates import Updater
@@ -93,14 +93,14 @@ class Reconciler:
         else:
             self.models[launch.name].shortfall = None
 
-    def check_update(self, model: Deployment, update: Update) -> Update | None:
+    def check_update(self, model: Deployment, update: PendingUpdate) -> PendingUpdate | None:
         """None where that very update is under way. It changes nothing."""
         name, target = model.launch.name, update.target
         if running := model.update:
             if (target.launch, target.wanted) != (running.target.launch, running.target.wanted):
                 raise conflicts.updating(name)
             is_same = update.stop_first == running.stop_first and not running.failure
-            return None if is_same else Update(running.target, update.stop_first)
+            return None if is_same else PendingUpdate(running.target, update.stop_first)
         if model.terminating:
             raise conflicts.terminated(name, "it was updated")
         if model.proven < model.wanted and not model.failure:

@@ -17,7 +17,7 @@ from vlplat.cluster.supervisor.deployment import Deployment
 from vlplat.cluster.supervisor.downloads import DownloadManager, claims_of, stored_claims
 from vlplat.cluster.supervisor.keyring import Keyring
 from vlplat.cluster.supervisor.reconciler import Reconciler, Start, Stop
-from vlplat.cluster.supervisor.rollout.service import Rollouts
+from vlplat.cluster.supervisor.rollouts import Rollouts
 from vlplat.cluster.supervisor.routes import RoutePublisher
 from vlplat.cluster.supervisor.state import ClusterState
 from vlplat.cluster.supervisor.store import Store

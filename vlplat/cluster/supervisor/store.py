@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from vlplat.cluster.supervisor import history
-from vlplat.cluster.supervisor.deployment import Deployment, Update
+from vlplat.cluster.supervisor.deployment import Deployment, PendingUpdate
 from vlplat.protocol.cluster import ModelEvent
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.keys import KeyInfo
@@ -264,7 +264,7 @@ def _from_row(row: Sequence[Any]) -> Deployment:
     )
     update, model.update_error = row[11:13]
     if fields := update and json.loads(update):
-        model.update = Update(_from_row(fields["target"]), fields["stop_first"], fields["failure"])
+        model.update = PendingUpdate(_from_row(fields["target"]), fields["stop_first"], fields["failure"])
     return model
 
 

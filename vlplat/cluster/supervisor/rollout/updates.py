@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from vlplat.cluster.supervisor.deployment import Deployment, ReplicaRecord, Update
+from vlplat.cluster.supervisor.deployment import Deployment, PendingUpdate, ReplicaRecord
 from vlplat.cluster.supervisor.rollout.placer import Placer
 from vlplat.cluster.supervisor.state import ClusterState
 from vlplat.protocol import settings
@@ -21,14 +21,14 @@ class Updater:
         self._state, self._placer, self._clock = state, placer, clock
         self.grace = settings.update_drain_timeout()
 
-    def begin(self, model: Deployment, update: Update) -> None:
+    def begin(self, model: Deployment, update: PendingUpdate) -> None:
         model.update, model.update_error, model.move = update, None, None
         update.target.refused = {}
         self._note(model, "INFO", f"Updating to {update.target.launch.source}.")
 
     def revert(self, model: Deployment, why: str) -> None:
         assert model.update
-        model.update = Update(model.update.target, model.update.stop_first, why, has_switched=True)
+        model.update = PendingUpdate(model.update.target, model.update.stop_first, why, has_switched=True)
         model.refused, model.problem, model.not_before = {}, None, 0.0
         self._note(model, "ERROR", f"The update to {model.update.target.launch.source} is undone. {why}")
 
@@ -95,7 +95,7 @@ class Updater:
             self._start_next(update, leaving, coming)
         return not update.has_switched
 
-    def _start_next(self, update: Update, leaving: Deployment, coming: Deployment) -> None:
+    def _start_next(self, update: PendingUpdate, leaving: Deployment, coming: Deployment) -> None:
         if not (among := self._placer.open_workers(coming.refused)):
             update.setback = self._placer.refusal(coming.refused)
             return
@@ -106,7 +106,7 @@ class Updater:
         else:
             self._placer.add(coming, among, replacing="beside")
 
-    def _check_new_replicas(self, model: Deployment, update: Update) -> None:
+    def _check_new_replicas(self, model: Deployment, update: PendingUpdate) -> None:
         target, options = update.target, update.target.launch.options
         if model.task and target.task not in (None, model.task) and options.task == "auto":
             update.setback = (
@@ -118,7 +118,7 @@ class Updater:
                 target.refused[replica.worker] = "It would run on the CPU there. --devices cpu allows that."
                 replica.stop()
 
-    def _finish(self, model: Deployment, update: Update) -> None:
+    def _finish(self, model: Deployment, update: PendingUpdate) -> None:
         name = model.launch.name
         if update.failure:
             self._end(model, update.target)
@@ -182,7 +182,7 @@ def update_progress(model: Deployment) -> Progress:
     return Progress(stage="failed", error=model.update_error) if now.stage == "ready" else now
 
 
-def _sides(model: Deployment, update: Update) -> tuple[Deployment, Deployment]:
+def _sides(model: Deployment, update: PendingUpdate) -> tuple[Deployment, Deployment]:
     """The launch that gives way, and the one that takes over."""
     return (update.target, model) if update.failure else (model, update.target)
 

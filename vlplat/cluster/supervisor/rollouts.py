@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from vlplat.cluster.supervisor import conflicts
-from vlplat.cluster.supervisor.deployment import Deployment, Update
+from vlplat.cluster.supervisor.deployment import Deployment, PendingUpdate
 from vlplat.cluster.supervisor.reconciler import Reconciler
 from vlplat.cluster.supervisor.rollout.updates import update_progress
 from vlplat.cluster.supervisor.store import Store
@@ -39,7 +39,7 @@ class Rollouts:
             model = self._reconciler.find(name)
             launch, dropped = updated_launch(model.launch, source, request)
             target = Deployment(launch, model.created, request.replicas or model.wanted)
-            if update := self._reconciler.check_update(model, Update(target, request.stop_first)):
+            if update := self._reconciler.check_update(model, PendingUpdate(target, request.stop_first)):
                 await self._writer.save(name, replace(model, update=update, update_error=None))
                 self._reconciler.updater.begin(model, update)
         self._on_change()

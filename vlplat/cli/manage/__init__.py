@@ -1,0 +1,1 @@
+"""The commands that show and change what a server runs."""
