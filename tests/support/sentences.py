@@ -37,6 +37,7 @@ SILENT_FILES = (
 # Strings that look like prose and are code, prompts, names or other programs' words, by how they begin.
 NOT_MESSAGES = (
     "# Tools",
+    "{} (protocol {})",
     "(SPACE?",
     "begun {}",
     "(system )",

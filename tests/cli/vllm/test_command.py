@@ -7,6 +7,7 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
+from tests.support.certificates import PrivateCa
 from vlplat.cli import foreground, launch
 from vlplat.cli.app import app
 from vlplat.cli.vllm.table import FLAGS
@@ -23,6 +24,7 @@ def typed(monkeypatch):
 
     def serve_model(ref, options, http, keys, *_):
         server = {"media": list(map(str, http.media_folders)), "origins": http.origins, "keys": keys}
+        server["https"] = http.certificate and http.url
         seen.append(options | {name: value for name, value in server.items() if value})
 
     monkeypatch.setattr(foreground, "serve_model", serve_model)
@@ -94,8 +96,18 @@ def test_launch_sends_a_servers_flag_to_serve(typed, line):
     assert typed(line)[0] == OF_SERVERS[line]
 
 
+TLS = "--ssl-certfile {} --ssl-keyfile {}"
+
+
+def test_certificate_is_served_and_launch_sends_it_to_serve(typed, tmp_path):
+    line = TLS.format(*PrivateCa(tmp_path).issue(host="gpu.example.com"))
+    assert typed(f"{line} --port 8443")[0] == {"https": "https://gpu.example.com:8443"}
+    for spelling in (line, "--tls-cert cert.pem"):
+        assert "Write `vlplat serve` in place of `vlplat launch`" in typed(spelling, "launch")[1]
+
+
 def test_every_honoured_flag_has_a_case():
-    words = {word.split(".")[0] for line in HONOURED | OF_SERVERS for word in line.split()}
+    words = {word.split(".")[0] for line in (*HONOURED, *OF_SERVERS, TLS) for word in line.split()}
     assert {name for name, flag in FLAGS.items() if flag.outcome == "honoured"} - words == {"--chat-template"}
 
 
