@@ -26,6 +26,8 @@ class _Reader:
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
     quiet_until: float = 0.0
     timer: asyncio.TimerHandle | None = None
+    number: int = -1  # of the last pull that was answered
+    sent: Events = field(default_factory=list)  # in that answer, which may not arrive
 
     def wake(self, now: float, at_once: bool) -> None:
         if at_once or now >= self.quiet_until:
@@ -92,12 +94,16 @@ class EventQueue:
                 elif not reader.timer:
                     reader.wake(now, at_once=False)
 
-    async def pull(self, reader_id: str, patience: float) -> Events:
+    async def pull(self, reader_id: str, number: int, patience: float) -> Events:
+        """A reader that got no answer asks with the same number again, and so misses no event."""
         reader = self._reader(reader_id)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
-                await reader.arrived.wait()
-        return reader.take(self._clock())
+        if number > reader.number:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await reader.arrived.wait()
+        if number > reader.number:
+            reader.number, reader.sent = number, reader.take(self._clock())
+        return reader.sent if number == reader.number else []
 
     def take_times(self, reader_id: str) -> dict[str, StageTimes]:
         """Those that go with the events that were just pulled."""
@@ -116,7 +122,7 @@ class EventQueue:
         self._readers = {
             id_: r
             for id_, r in self._readers.items()
-            if now - r.last_seen < (_FORGET_SECONDS if r.events else LEASE_SECONDS)
+            if now - r.last_seen < (_FORGET_SECONDS if r.events or r.sent else LEASE_SECONDS)
         }
         return orphans
 

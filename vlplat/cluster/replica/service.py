@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from cachetools import LRUCache
+
 from vlplat import fairness, logs, system
 from vlplat.backends import Backend, ModelConfig, heartbeat
 from vlplat.backends.inputs.defaults import with_launch_defaults
@@ -65,6 +67,7 @@ class Replica:
         self._generating: set[str] = set()
         self._key_ids: dict[str, str] = {}  # of all that are open
         self._clocks: dict[str, StageClock] = {}
+        self._abandoned: LRUCache[str, None] = LRUCache(4096)
         self._draining, self._completed = False, 0
         self._used_at = time.monotonic()
         self._has_refused = False
@@ -214,9 +217,9 @@ class Replica:
 
         return await self._admit(reader_id, ids, request.key_id, work, is_new)
 
-    async def pull(self, reader_id: str) -> tuple[bytes, int]:
+    async def pull(self, reader_id: str, number: int) -> tuple[bytes, int]:
         """With how many choices it has from all gateways. xoscar would pickle each event apart, slowly."""
-        events = await self._event_queue.pull(reader_id, PULL_SECONDS)
+        events = await self._event_queue.pull(reader_id, number, PULL_SECONDS)
         return pack_events(events, self._event_queue.take_times(reader_id)), self._event_queue.open_count
 
     async def stage_times(self, choice_id: str) -> StageTimes | None:
@@ -230,6 +233,11 @@ class Replica:
                 self._backend.abort(id_)
             self._close(id_)
 
+    async def abandon(self, ids: Sequence[str]) -> None:
+        """Attempts that a gateway gave up with its connection, which may still deliver them."""
+        self._abandoned.update(dict.fromkeys(ids))
+        await self.abort(ids)
+
     async def _admit(
         self,
         reader_id: str,
@@ -239,6 +247,8 @@ class Replica:
         is_new: bool,
     ) -> Result:
         config = self._backend.config
+        if ids[0] in self._abandoned:
+            raise VlplatError("It was aborted.", 503, MOVE_ON)
         is_full = is_new and self._event_queue.open_count >= (places := config.options.max_queue)
         if is_full and not fairness.has_room(Counter(self._key_ids.values()), key_id, 1, places):
             raise overloaded(config.name)

@@ -14,6 +14,7 @@ from vlplat.cluster.rpc.transport import xoscar as xo
 from vlplat.protocol.errors import VlplatError, as_logged_error
 
 LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # where a port on every interface is reached from here
+_LEAST_SILENCE = 5.0  # seconds. A call that waits for less says nothing about its connection.
 
 Service = TypeVar("Service")
 Result = TypeVar("Result")
@@ -98,9 +99,16 @@ class Peer(Generic[Service]):
         self.address, self._actor = address, xo.create_actor_ref(address, uid)
 
     async def call(
-        self, method: Method[Service, *Arguments, Result], *args: *Arguments, seconds: float | None = 10.0
+        self,
+        method: Method[Service, *Arguments, Result],
+        *args: *Arguments,
+        seconds: float | None = 10.0,
+        of_silence: bool = False,
     ) -> Result:
-        """Cancelling it leaves the call running: xoscar would wait for even a frozen peer to confirm."""
+        """With `of_silence`, its seconds begin again whenever the connection carries data.
+
+        Cancelling it leaves the call running: xoscar would wait for even a frozen peer to confirm.
+        """
         if not transport.is_connected(self.address):
             await self._connect(seconds)
         task: asyncio.Future[tuple[Result, VlplatError | None]]
@@ -108,8 +116,13 @@ class Peer(Generic[Service]):
         _calls.add(task)
         task.add_done_callback(_forget)
         await asyncio.wait([task], timeout=seconds)
+        while seconds and of_silence and not task.done():
+            if (left := seconds - transport.silent_seconds(self.address)) <= 0:
+                break
+            await asyncio.wait([task], timeout=left)
         try:
             if not task.done():
+                self.note_unanswered(seconds)
                 raise PeerGoneError(f"no answer from {self.address} in {seconds:g} s")
             result, error = task.result()
         except (ConnectionRefusedError, xo.ActorNotExist) as failure:
@@ -119,6 +132,11 @@ class Peer(Generic[Service]):
         if error:
             raise error
         return result
+
+    def note_unanswered(self, seconds: float | None) -> None:
+        """A connection that was silent all that time is ended: a firewall or a NAT may have forgotten it."""
+        if seconds and transport.silent_seconds(self.address) >= seconds >= _LEAST_SILENCE:
+            transport.disconnect(self.address)
 
     async def _connect(self, seconds: float | None) -> None:
         try:

@@ -6,7 +6,9 @@ xoscar has no setting for any of this. tests/cluster/rpc/test_patches.py tells w
 import asyncio
 import asyncio.sslproto
 import os
+import socket
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -56,6 +58,18 @@ def connect(address: str) -> asyncio.Task[Any]:
     return _router().connect(address)
 
 
+def silent_seconds(address: str) -> float:
+    """Since the connection last showed life. 0 where there is none."""
+    channel = _router().channel_to(address)
+    return time.monotonic() - channel.moved_at if channel else 0.0
+
+
+def disconnect(address: str) -> None:
+    """The calls that wait on the connection fail, and the next one makes another."""
+    if channel := _router().channel_to(address):
+        channel.writer.transport.abort()
+
+
 def _join(ca_key: bytes) -> None:
     os.environ.pop("XOSCAR_AUTH_KEY", None)  # another program's, which our peers would not have
     asyncio.sslproto.SSLProtocol.max_size = _READ_BYTES
@@ -82,6 +96,19 @@ class _TlsChannel(SocketChannel):  # type: ignore[misc]
         assert writer.get_extra_info("peercert"), "no pickle may be read from a peer that is not verified"
         super().__init__(reader, writer, **about)
         writer.transport.set_write_buffer_limits(_WRITE_BYTES)
+        # Or a server would keep for ever a connection whose end was lost on the way.
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self.moved_at = time.monotonic()
+
+    def note_arrivals(self) -> None:
+        """As bytes come, since a long message on a slow link is no silence."""
+        feed = self.reader.feed_data
+
+        def feed_data(data: bytes) -> None:
+            self.moved_at = time.monotonic()
+            feed(data)
+
+        self.reader.feed_data = feed_data
 
     async def send(self, message: object) -> None:
         """A failure closes the connection, and then `recv` fails every call that waits, this one too."""
@@ -93,6 +120,8 @@ class _TlsChannel(SocketChannel):  # type: ignore[misc]
                         return
                     self.writer.write(piece)
                     await self.writer.drain()
+                    if len(piece) == _WRITE_BYTES:  # a short one fits the buffers of even a dead link
+                        self.moved_at = time.monotonic()
             except BaseException as error:
                 await self.close()  # nothing can follow half a message
                 if not isinstance(error, OSError):
@@ -133,6 +162,10 @@ class _TlsRouter(Router):  # type: ignore[misc]
     def is_connected(self, address: str) -> bool:
         return self._is_own(address) or (address in self._clients and not self._clients[address].closed)
 
+    def channel_to(self, address: str) -> _TlsChannel | None:
+        client = self._clients.get(address)
+        return client.channel if client and not client.closed else None
+
     def connect(self, address: str) -> asyncio.Task[Any]:
         if address not in self._attempts:
             self._attempts[address] = attempt = asyncio.create_task(self._open(address))
@@ -156,6 +189,7 @@ class _TlsRouter(Router):  # type: ignore[misc]
             plain = client.channel  # of a socket that has xoscar's keep-alive settings
             await plain.writer.start_tls(self.contexts.client, ssl_handshake_timeout=_HANDSHAKE_SECONDS)
             client.channel = _TlsChannel(plain.reader, plain.writer, channel_type=plain.type)
+            client.channel.note_arrivals()
             self._clients = {key: own for key, own in self._clients.items() if not own.closed}
             self._clients[address] = client
             return client

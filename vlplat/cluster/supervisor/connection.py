@@ -37,18 +37,22 @@ class SupervisorConnection:
         self, method: Method[Supervisor, *Arguments, Result], *args: *Arguments, seconds: float | None = 10.0
     ) -> Result:
         """Raises a 503 where it cannot be reached."""
+        peer = self._peer
         try:
             async with asyncio.timeout(seconds):
-                if known := self._peer:
+                if peer:
                     with suppress(PeerAbsentError):  # it may be back, on another port
-                        return await known.call(method, *args, seconds=None)
-                    self._peer = None if self._peer is known else self._peer
-                found = await self._connect()
-                return await found.call(method, *args, seconds=None)
+                        return await peer.call(method, *args, seconds=None)
+                    self._peer = None if self._peer is peer else self._peer
+                peer = await self._connect()
+                return await peer.call(method, *args, seconds=None)
         except PeerForeignError as error:
             self._peer = None
-            raise token_refused(found.address) from error
+            assert peer
+            raise token_refused(peer.address) from error
         except (PeerGoneError, TimeoutError) as error:
+            if peer:
+                peer.note_unanswered(seconds)
             self._peer, why = None, str(error) or f"no answer in {seconds:g} s"
             raise VlplatError(
                 f"The supervisor cannot be reached: {why}. Running models still answer; start it again to "
