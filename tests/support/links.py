@@ -133,9 +133,9 @@ class ProxiedCluster(Cluster):
             for replica in replicas:
                 key, uses = (replica["worker"], replica["model_uid"]), replica["plan"]["devices"]
                 planned[key] = planned.get(key, 0) + sum(use["used_bytes"] for use in uses)
-            for worker, devices in self.site.http.get("/v1/cluster/devices").json().items():
-                for name, size in (pair for device in devices for pair in device["models"].items()):
-                    reserved[worker, name] = reserved.get((worker, name), 0) + size
+            for device in self.site.http.get("/v1/devices").json():
+                for name, size in device["models"].items():
+                    reserved[device["worker"], name] = reserved.get((device["worker"], name), 0) + size
             if planned != reserved:
                 return f"{reserved} is reserved, for {planned}"
             seen = self.far.http.get("/v1/models/m/replicas")
@@ -196,7 +196,7 @@ class Clients:
 
 
 def run_case(cluster, link, fault, order="none", seed=0, seconds=PAST_EVERY_TIMEOUT):
-    """On a model `m` with a replica on each of two workers. Gives the clients, whose answers were all right."""
+    """Model `m` has a replica on each of two workers. Gives the clients, whose answers were all right."""
     rng, wanted = random.Random(seed), {"m": 2}
     if order == "terminate":
         cluster.launch("other", replicas=2)

@@ -1,0 +1,111 @@
+"""Faults of the links between real processes. `benchmarks/link_faults.py` has every link with every fault."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import weightless
+from tests.support.cluster import Stream
+from tests.support.links import PATIENCE, Clients, ProxiedCluster, run_case
+from tests.support.photos import user
+from tests.support.proxy import OUT
+from tests.support.server import eventually
+from tests.support.weightless import expected_text
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    with ProxiedCluster(tmp_path_factory.mktemp("two")) as cluster:
+        cluster.assemble().launch(replicas=2)
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with ProxiedCluster(tmp_path_factory.mktemp("one")) as cluster:
+        yield cluster.assemble(workers=1, port_count=4)
+
+
+@pytest.fixture
+def one(shared):
+    yield shared
+    weightless.install(shared.plugin)
+    for model in shared.site.http.get("/v1/models").json()["data"]:
+        shared.site.http.delete(f"/v1/models/{model['id']}")
+
+
+def launch(cluster, name="m", **options):
+    cluster.launch(name, **options)
+    eventually(lambda: cluster.far.chat(name, user("Hi"), max_tokens=1).is_success)
+
+
+@pytest.mark.parametrize(
+    ("link", "fault", "order"),
+    [
+        ("gateway-replica", "freeze-back", "none"),
+        ("whole-worker", "forget", "terminate"),
+        ("gateway-supervisor", "forget", "launch"),
+    ],
+)
+def test_no_request_is_lost_and_the_replicas_are_those_asked_for(two, link, fault, order):
+    run_case(two, link, fault, order, seconds=1)
+
+
+def test_flapping_link_to_every_replica_is_not_blamed_on_the_request(one):
+    launch(one, replicas=3)
+    before = sum(one.taken().values())
+    with one.fault("gateway-replica", "flap", *one.workers):
+        stream = Stream(one.far, "Long", max_tokens=200).finish()
+    assert (stream.error, stream.text) == (None, expected_text("Long", 200))
+    assert sum(one.taken().values()) - before > 3
+
+
+def test_stream_that_cannot_move_outlasts_resets_and_lost_answers(one):
+    weightless.install(one.plugin, resumes=False)
+    launch(one)
+    [worker], stream = one.workers, Stream(one.far, "Long", max_tokens=300)
+    with one.fault("gateway-replica", "flap", worker):
+        eventually(lambda: stream.error or len(stream.text.split()) > 100)
+    with one.fault("gateway-replica", "forget", worker):
+        stream.finish()
+    assert (stream.error, stream.text) == (None, expected_text("Long", 300))
+
+
+def test_replica_of_a_worker_that_the_supervisor_has_lost_answers_while_there_is_no_other(one):
+    launch(one)
+    pids = one.ready(1)
+    with Clients([one.far, one.site]) as clients, one.fault("worker-supervisor", "refuse", *one.workers):
+        one.wait_for_workers(0)
+        clients.wait_for_answers()
+    assert one.ready(1) == pids
+
+
+def test_upload_that_outlasts_the_timeouts_on_a_slow_link_is_sent_once(one):
+    launch(one)
+    [worker], before = one.workers, sum(one.taken().values())
+    worker.inbound.slow(OUT, bytes_a_second=1_000_000)
+    try:
+        with ThreadPoolExecutor(16) as pool:
+            long = [user("x" * 1_000_000), user("Hi")]
+            replies = list(pool.map(lambda _: one.far.chat("m", *long).json(), range(16)))
+    finally:
+        one.heal()
+    assert {reply["choices"][0]["message"]["content"] for reply in replies} == {expected_text("Hi", 10)}
+    assert sum(one.taken().values()) - before == 16
+
+
+def test_old_address_never_leads_to_the_model_that_has_its_port_now(one):
+    launch(one, replicas=3)  # with the worker, they fill the range
+    addresses = {replica["address"] for replica in one.replicas()}
+    with ThreadPoolExecutor(1) as pool, one.fault("gateway-supervisor", "freeze-both", *one.workers):
+        one.site.http.delete("/v1/models/m")
+        one.launch("other", replicas=3)
+        assert {replica["address"] for replica in one.replicas("other")} == addresses
+        asking = pool.submit(one.far.chat, "m", user("Hi"))
+        log = one.far.home / "process.log"
+        eventually(lambda: any(f"nothing listens at {own}" in log.read_text() for own in addresses), PATIENCE)
+        one.heal()
+        assert asking.result().json()["error"]["message"] == "m was terminated before it had answered."
+    assert [replica["stats"]["taken"] for replica in one.replicas("other")] == [0, 0, 0]
