@@ -121,9 +121,9 @@ class ProxiedCluster(Cluster):
             if models != wanted:
                 return f"the models are {models}"
             found = {name: self.replicas(name) for name in wanted}
-            replicas = [replica for own in found.values() for replica in own]
+            replicas = [replica | {"model": name} for name, own in found.items() for replica in own]
             if any([replica["status"] for replica in found[n]] != ["READY"] * wanted[n] for n in wanted):
-                return f"the replicas are {[(own['model_uid'], own['status']) for own in replicas]}"
+                return f"the replicas are {[(own['model'], own['status']) for own in replicas]}"
             running = [worker.replica_pids() for worker in self.workers]
             if set().union(*running) != {replica["pid"] for replica in replicas}:
                 return f"the processes are {running}"
@@ -131,7 +131,7 @@ class ProxiedCluster(Cluster):
                 return "a worker has no replica of m"
             planned, reserved = {}, {}
             for replica in replicas:
-                key, uses = (replica["worker"], replica["model_uid"]), replica["plan"]["devices"]
+                key, uses = (replica["worker"], replica["model"]), replica["plan"]["devices"]
                 planned[key] = planned.get(key, 0) + sum(use["used_bytes"] for use in uses)
             for device in self.site.http.get("/v1/devices").json():
                 for name, size in device["models"].items():

@@ -24,6 +24,8 @@ class Heartbeat:
     leaving: bool = False
     stats: dict[str, ReplicaStats] = field(default_factory=dict)
     machine: str = ""  # the same for workers that would fail together
+    run: str = ""  # another after each restart
+    number: int = 0  # it rises, since a frozen link can deliver one after a later one
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class Route:
     complete: bool = True  # False while a restarted supervisor has yet to hear from some workers
     versions: dict[str, ModelVersion] = field(default_factory=dict)  # of `replicas`
     update_id: str | None = None  # of the launch that is taking over
+    # The addresses of silent workers' replicas, until they are replaced. A gateway may still reach them.
+    unconfirmed: dict[str, str] = field(default_factory=dict)
+    died: tuple[str, ...] = ()  # the last replicas that crashed or hung
 
     def version_of(self, replica_id: str) -> ModelVersion:
         return self.versions.get(replica_id) or ModelVersion(self.launch_id, "", self.resumes)

@@ -246,9 +246,9 @@ class Replica:
         work: Callable[[], Coroutine[Any, Any, Result]],
         is_new: bool,
     ) -> Result:
-        config = self._backend.config
         if ids[0] in self._abandoned:
             raise VlplatError("It was aborted.", 503, MOVE_ON)
+        config = self._backend.config
         is_full = is_new and self._event_queue.open_count >= (places := config.options.max_queue)
         if is_full and not fairness.has_room(Counter(self._key_ids.values()), key_id, 1, places):
             raise overloaded(config.name)

@@ -1,5 +1,6 @@
 """One launched model as the supervisor knows it: what should run, and what does."""
 
+from collections import deque
 from dataclasses import dataclass, field, replace
 
 from vlplat.protocol.cluster import ModelVersion, Route
@@ -32,6 +33,10 @@ class ReplicaRecord:
     @property
     def counts(self) -> bool:
         return not self.stopping and self.info.status != "TERMINATING"
+
+    @property
+    def is_ready(self) -> bool:
+        return self.counts and self.info.status == "READY"
 
     def stop(self, grace: float | None = None) -> None:
         self.stopping, self.asked_at, self.grace = True, None, grace
@@ -93,6 +98,10 @@ class Deployment:
     move: Move | None = None
     spread_to: set[str] = field(default_factory=set)  # workers that have joined, and may take a replica
     unfit: dict[str, str] = field(default_factory=dict)  # by worker, why no replica could move there
+    unconfirmed: dict[str, ReplicaRecord] = field(
+        default_factory=dict
+    )  # ready when their workers fell silent
+    died: deque[str] = field(default_factory=lambda: deque(maxlen=64))
 
     @property
     def versions(self) -> list["Deployment"]:
@@ -110,7 +119,7 @@ class Deployment:
 
     @property
     def ready(self) -> list[ReplicaRecord]:
-        return [r for r in self.replicas.values() if r.counts and r.info.status == "READY"]
+        return [replica for replica in self.replicas.values() if replica.is_ready]
 
     @property
     def has_known_weights(self) -> bool:
@@ -196,6 +205,7 @@ class Deployment:
         elif not self.proven:
             refusal = f"{name} is not ready ({self.progress().stage}). Try again shortly."
         serving = [] if self.terminating else [replica.info for replica in self.serving]
+        unconfirmed = [r.info for r in self.unconfirmed.values() if r.info.launch_id == self.launch.id]
         return Route(
             info,
             self.launch.id,
@@ -208,9 +218,11 @@ class Deployment:
                 own.replica_id: ModelVersion(
                     own.launch_id, own.digest, bool(own.loaded and own.loaded.resumes)
                 )
-                for own in serving
+                for own in (*serving, *unconfirmed)
             },
             self.update.target.launch.id if self.update else None,
+            {own.replica_id: own.address or "" for own in unconfirmed},
+            tuple(self.died),
         )
 
 

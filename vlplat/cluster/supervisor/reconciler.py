@@ -54,6 +54,7 @@ class Reconciler:
         )
         self._awaited, self._started_at = set(state.stored_workers), clock()
         self._failures: LRUCache[str, str] = LRUCache(256)  # the name is free, the cause still visible
+        self._dismissed: LRUCache[str, float | None] = LRUCache(1024)  # forgotten replicas, with their grace
         self._gone: TTLCache[str, None] = TTLCache(256, 24 * 3600, clock)  # workers
         self._terminated: LRUCache[str, bool] = LRUCache(256)  # whether each had been ready
 
@@ -167,10 +168,15 @@ class Reconciler:
                 self._state.note_worker(beat.worker, True)
             worker = self.workers[beat.worker] = WorkerRecord("", self._clock())
             self._awaited.discard(beat.worker)
-        if worker.address != beat.address:  # it is new, or has restarted
+        if not worker.takes(beat):
+            return False
+        if (worker.address, worker.run) != (beat.address, beat.run):  # it is new, or has restarted
+            for model in self.models.values():
+                model.unconfirmed = {n: r for n, r in model.unconfirmed.items() if r.worker != beat.worker}
             worker.machine, worker.joined_at = beat.machine or beat.worker, self._clock()
             self.mover.note_joined(beat.worker)
         worker.address, worker.last_seen = beat.address, self._clock()
+        worker.run, worker.number = beat.run, beat.number
         for replica_id, model in worker.replicas.items():
             before, now = worker.stats.get(replica_id, {}), beat.stats.get(replica_id, {})
             model.crashes = 0 if now.get("completed", 0) > before.get("completed", 0) else model.crashes
@@ -210,6 +216,8 @@ class Reconciler:
             (version for version in named.versions if version.launch.id == info.launch_id), named
         )
         if info.exit:
+            if info.exit.cause in ("crash", "hang"):
+                named.died.append(info.replica_id)
             if info.replica_id in model.replicas:
                 self._after_exit(named, self._remove(model, info.replica_id), info.exit, info)
             return
@@ -218,6 +226,8 @@ class Reconciler:
         is_outdated = model.launch.id != info.launch_id  # an update has replaced it
         if not replica.stopping and (is_outdated or info.has_grace):
             replica.stop(None if named.terminating else self.updater.grace)
+        if not replica.stopping and info.replica_id in self._dismissed:  # its stop may be on its way
+            replica.stop(self._dismissed[info.replica_id])
         if is_outdated:
             replica.info, replica.reported = info, True
             return
@@ -263,6 +273,8 @@ class Reconciler:
     def _remove(self, model: Deployment, replica_id: str) -> ReplicaRecord:
         replica = model.replicas.pop(replica_id)
         del self.workers[replica.worker].replicas[replica_id]
+        if replica.stopping:
+            self._dismissed[replica_id] = replica.grace
         if replica.ready_at is not None:  # the count in it is no longer true
             model.shortfall = None
         return replica
@@ -277,6 +289,8 @@ class Reconciler:
     def _drop_worker(self, name: str) -> None:
         """If it was only paused, it returns as new: its replicas are adopted, and any surplus stopped."""
         for replica_id, model in list(self.workers[name].replicas.items()):
+            if (replica := model.replicas[replica_id]).is_ready:
+                self.models[model.launch.name].unconfirmed[replica_id] = replica
             self._lose(model, replica_id, f"its worker was silent for {self._worker_timeout:g} s")
         del self.workers[name]
         self._gone[name] = None
@@ -300,6 +314,8 @@ class Reconciler:
 
     def _balance(self, model: Deployment) -> None:
         settled = self.is_settled(model)
+        if model.unconfirmed and (len(model.serving) >= model.wanted or model.idle or model.terminating):
+            model.unconfirmed = {}
         if model.update and settled and self.updater.advance(model):
             self._add_replicas(model, 0 if model.failure or model.idle else model.wanted)
         if model.update:
@@ -363,7 +379,7 @@ class Reconciler:
         """Workers take both twice without harm, so each is repeated until it shows."""
         now = self._clock()
         for replica_id, replica in list(model.replicas.items()):
-            if replica.stopping and not replica.reported:  # if it has started after all, it is adopted again
+            if replica.stopping and not replica.reported:  # if it has started after all, it is stopped again
                 self._remove(model, replica_id)
                 yield Stop(replica.worker, replica_id)
             elif replica.asked_at is None or now - replica.asked_at > _REPEAT_SECONDS:

@@ -1,9 +1,13 @@
 """Running replicas on one machine, and telling the supervisor how they are."""
 
 import asyncio
+import itertools
 import logging
+import uuid
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+
+from cachetools import LRUCache
 
 from vlplat import logs
 from vlplat.cluster.rpc.identity import machine_id
@@ -34,7 +38,8 @@ class Worker:
         self._name, self._address, self._context, self._send = name, address, context, send
         self._replicas: dict[str, ReplicaProcess] = {}
         self._changed, self._own_claim = asyncio.Event(), HeldClaim()
-        self._machine = machine_id()
+        self._machine, self._run, self._beats = machine_id(), uuid.uuid4().hex, itertools.count()
+        self._ended: LRUCache[str, None] = LRUCache(1024)  # a start can come late, on an old connection
         self._known: list[ReplicaInfo] | None = None  # what the supervisor has taken
         self._free_bytes, self._leaving, self._has_joined = 0, False, False
         self._last_error: str | None = "It has not joined yet."
@@ -71,7 +76,7 @@ class Worker:
         part_commits: dict[str, str] | None = None,
         replacing: Replacing | None = None,
     ) -> None:
-        if replica_id not in self._replicas and not self._leaving:
+        if not (replica_id in self._replicas or replica_id in self._ended or self._leaving):
             replica = ReplicaProcess(
                 self._context, replica_id, launch, commit, part_commits or {}, self._changed.set, replacing
             )
@@ -79,6 +84,7 @@ class Worker:
             self._changed.set()
 
     async def stop_replica(self, replica_id: str, grace: float | None = None) -> None:
+        self._ended[replica_id] = None
         if replica := self._replicas.get(replica_id):
             replica.stop(grace=grace)
 
@@ -118,7 +124,15 @@ class Worker:
         stats = {replica_id: replica.stats for replica_id, replica in self._replicas.items()}
         changed = None if infos == self._known and not self._leaving else infos
         beat = Heartbeat(
-            self._name, self._address, changed, self._free_bytes, self._leaving, stats, self._machine
+            self._name,
+            self._address,
+            changed,
+            self._free_bytes,
+            self._leaving,
+            stats,
+            self._machine,
+            self._run,
+            next(self._beats),
         )
         try:
             taken = await self._send(beat)
@@ -138,6 +152,7 @@ class Worker:
         for info in infos if taken else ():
             if info.exit:  # the supervisor has recorded it
                 del self._replicas[info.replica_id]
+                self._ended[info.replica_id] = None
 
     async def _keep_surveying(self) -> None:
         while True:

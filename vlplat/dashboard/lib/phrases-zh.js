@@ -362,7 +362,7 @@ export default {
   check_advertise: "请检查其工作节点的 --advertise",
   request_kills_process: "{model} 的进程在处理 {request} 时崩溃了 {deaths} 次，最后一次没有其他请求在运行，因此不再重试",
   see_events: "崩溃原因见模型的事件",
-  cannot_resume: "{model} 的进程在回答途中结束，而 {backend} 后端无法接续回答",
+  cannot_resume: "{model} 的进程在回答途中结束或失联，而 {backend} 后端无法接续回答",
   send_again: "请重新发送请求",
   loading_model: "加载模型",
   warming_up: "预热",

@@ -19,7 +19,7 @@ from vlplat.protocol.chat import Delta, Event
 logger = logging.getLogger(__name__)
 
 _SHUNNED_SECONDS, _FIRST_RETRY_SECONDS = 1.0, 0.1
-_QUIET_TRIES = 5  # before a warning: a replica that has died leaves the routes sooner
+_QUIET_TRIES = 4  # a short fault is over by then, and a replica that has died has left the routes
 _LATE_SECONDS = PULL_SECONDS + 1
 
 
@@ -172,9 +172,10 @@ class ReplicaConnection:
                 await self.peer.call(Replica.abandon, told := list(self._abandoned), seconds=self._patience)
             except PeerGoneError as error:
                 self.failure = error
-                if not self.is_routed or time.monotonic() - self._pulled_at > LEASE_SECONDS:
+                is_gone = not self.is_routed and tries >= _QUIET_TRIES
+                if is_gone or time.monotonic() - self._pulled_at > LEASE_SECONDS:
                     self._lose(self._channels, error)
-                if not self.is_routed:
+                if not (self.is_routed or self._channels) or is_gone:
                     break
                 if tries == _QUIET_TRIES:
                     logger.warning("Replica %s gets no requests until it answers: %s", self.replica_id, error)

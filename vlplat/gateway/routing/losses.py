@@ -26,16 +26,18 @@ class Losses:
         self._review()
         return len(self._suspects) >= MAX_DEATHS - 1
 
-    async def is_to_blame(self, give_up_at: float) -> bool:
+    async def is_to_blame(self, longest_wait: float) -> bool:
         """It waits for the workers' reports where the next attempt could be one death too many.
 
         A replica that the supervisor still lists after the stall timeout is taken to live.
         """
-        reported_by = time.monotonic() + settings.stall_timeout()
+        began = time.monotonic()
         while self._review() >= MAX_DEATHS:
             if len(self._dead) >= MAX_DEATHS and next(reversed(self._suspects)) in self._dead:
                 return True
-            if time.monotonic() > (reported_by if self._table.is_current else give_up_at):
+            if time.monotonic() - began > (
+                settings.stall_timeout() if self._table.is_current else longest_wait
+            ):
                 break
             await self._table.changed.wait(0.2)
         return False

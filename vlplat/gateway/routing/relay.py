@@ -3,9 +3,11 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from vlplat.cluster.replica.event_queue import MOVE_ON
@@ -13,15 +15,14 @@ from vlplat.cluster.replica.service import Replica
 from vlplat.cluster.rpc.actors import PeerAbsentError, PeerGoneError, Result
 from vlplat.gateway.routing.affinity import cache_keys
 from vlplat.gateway.routing.channel import Channel, ReplicaConnection
-from vlplat.gateway.routing.router import WAIT_SECONDS, Router
+from vlplat.gateway.routing.losses import MAX_DEATHS, Losses
+from vlplat.gateway.routing.router import WAIT_SECONDS, Router, out_of_reach
 from vlplat.gateway.routing.trace import RequestTrace
 from vlplat.protocol.chat import ChatRequest, ChoiceState, Delta, Event, Failed, Finished, PromptSize, Token
 from vlplat.protocol.cluster import ModelVersion, Route
 from vlplat.protocol.errors import VlplatError, as_logged_error
 
 logger = logging.getLogger(__name__)
-
-MAX_DEATHS = 3  # the last is met alone, so that it can only be this request's doing
 
 Argument = TypeVar("Argument")
 ReplicaQuery = Callable[[Replica, str, ChatRequest, Argument, bool], Awaitable[Result]]
@@ -58,7 +59,7 @@ class Relay:
         trace: RequestTrace,
         shared: SharedVersion | None = None,
     ) -> None:
-        self.deaths = 0
+        self.deaths = 0  # of attempts, whether the replica was lost or only the link
         self.on_accepted: Callable[[dict[int, PromptSize]], None] = lambda _: None  # by choice
         self.version: ModelVersion | None = None  # of the replica that has it
         self._shared, self._has_delivered = shared, False
@@ -68,6 +69,7 @@ class Relay:
         self._unfinished = {index: _Progress() for index in range(n)}
         self._choices: dict[str, ChoiceState] = {}  # of the present attempt, by their ids
         self._accepted = asyncio.Event()
+        self._give_up_at: float | None = None  # from a loss until the next token
         self._refusal: VlplatError | None = None
 
     async def ask(self, method: ReplicaQuery[Argument, Result], argument: Argument) -> Result:
@@ -110,8 +112,12 @@ class Relay:
     async def _submit(self, channel: Channel) -> None:
         try:
             choices = list(self._choices.values())
-            sizes = await channel.call(Replica.submit, self._request, choices, self._is_new)
-            self.on_accepted({own.index: size for own, size in zip(choices, sizes, strict=True)})
+            try:
+                sizes = await channel.call(Replica.submit, self._request, choices, self._is_new)
+                self.on_accepted({own.index: size for own, size in zip(choices, sizes, strict=True)})
+            except PeerGoneError:
+                if channel.lost.done():  # or else only the reply was lost, and the answer waits for the link
+                    raise
             if not channel.has_begun:  # until the replica says more, which it never does if it is lost
                 self._trace.clock.enter("waiting")
             channel.has_begun = True
@@ -125,28 +131,27 @@ class Relay:
 
     async def _try_replicas(self, attempt: Callable[[Channel], Awaitable[Result]]) -> Result:
         keys, full = cache_keys(self._request), set[ReplicaConnection]()
-        give_up_at = (now := asyncio.get_running_loop().time)() + WAIT_SECONDS
+        losses, lost = Losses(self._router.table, self._route.info.id), set[ReplicaConnection]()
         for number in itertools.count():
             self._trace.clock.enter("waiting")
-            connection, route = await self._connect(keys, full)
-            self._choices, is_sent, has_died = self._choices_for(number), False, False
+            connection, route = await self._connect(keys, full, lost)
+            self._choices, is_sent, is_lost = self._choices_for(number), False, False
             with connection.channel(self._choices, self._take) as channel:
+                channel.can_move = partial(self._can_move, connection.replica_id)
                 try:
-                    if self.deaths >= MAX_DEATHS - 1:
+                    if losses.must_run_alone:
                         await channel.call(Replica.isolate, list(self._choices))
                     is_sent = True
                     self._trace.follow(channel)
                     return await attempt(channel)
                 except PeerGoneError as error:
-                    if has_died := channel.has_begun or (is_sent and not isinstance(error, PeerAbsentError)):
-                        self._count_death(route.info.id, error)
-                    elif now() > give_up_at:
-                        raise VlplatError(
-                            f"This gateway cannot reach {route.info.id}: {error}. "
-                            "Check its worker's --advertise.",
-                            503,
-                            "replica_lost",
-                        ) from error
+                    lost.add(connection)
+                    if is_lost := channel.has_begun or (is_sent and not isinstance(error, PeerAbsentError)):
+                        losses.add(connection)
+                        self._count_loss(error)
+                    self._give_up_at = self._give_up_at or time.monotonic() + WAIT_SECONDS
+                    if time.monotonic() > self._give_up_at:
+                        raise out_of_reach(route.info.id, error) from error
                 except VlplatError as refusal:
                     channel.open_ids.clear()
                     if refusal.status == 429:
@@ -154,14 +159,22 @@ class Relay:
                         continue
                     if refusal.code != MOVE_ON:
                         raise
-            connection.shun()
-            if has_died or channel.has_begun:
+                    connection.shun()
+            if is_lost and await losses.is_to_blame(WAIT_SECONDS):
+                raise VlplatError(
+                    f"The process of {route.info.id} died {MAX_DEATHS} times while it ran "
+                    f"{self._request.id}, the last time with no other request, so it is not tried again. "
+                    "The model's events say how it died.",
+                    422,
+                    "request_kills_replica",
+                )
+            if is_lost or channel.has_begun:
                 self._prepare_to_go_on(route)
-                give_up_at, full = now() + WAIT_SECONDS, set()  # it goes on even where the queue is full
+                full = set()  # it goes on even where the queue is full
         raise AssertionError
 
     async def _connect(
-        self, keys: list[bytes], full: set[ReplicaConnection]
+        self, keys: list[bytes], full: set[ReplicaConnection], lost: set[ReplicaConnection]
     ) -> tuple[ReplicaConnection, Route]:
         """No version continues another's text, nor gives some of its choices."""
         has_output = (
@@ -169,7 +182,7 @@ class Relay:
         )
         wanted = self._shared.version if self._shared else self.version if has_output else None
         connection, route = await self._router.connect(
-            self._route, keys, full, self._is_new, wanted, not self._has_delivered
+            self._route, keys, full, self._is_new, wanted, not self._has_delivered, lost
         )
         if (version := route.version_of(connection.replica_id)) != self.version:
             self._unfinished = {index: _Progress() for index in sorted([*self._unfinished, *self._ended])}
@@ -198,7 +211,7 @@ class Relay:
             return
         self._observe(index, event)
         progress = self._unfinished[index]
-        progress.has_begun = True
+        progress.has_begun, self._give_up_at = True, None
         progress.generated += event.generated
         if self._is_streamed:
             self._has_delivered = True
@@ -216,26 +229,27 @@ class Relay:
                 for event in (*progress.unsent, last):
                     self._deliver((own, event))
 
-    def _count_death(self, name: str, cause: PeerGoneError) -> None:
-        self.deaths += 1
+    def _count_loss(self, cause: PeerGoneError) -> None:
+        self.deaths, name = self.deaths + 1, self._route.info.id
         logger.warning(
             "%s lost its replica of %s (%d times now): %s", self._request.id, name, self.deaths, cause
         )
-        if self.deaths >= MAX_DEATHS:
-            raise VlplatError(
-                f"The process of {name} died {self.deaths} times while it ran {self._request.id}, the last "
-                "time with no other request, so it is not tried again. The model's events say how it died.",
-                422,
-                "request_kills_replica",
-            )
+
+    def _can_move(self, replica_id: str) -> bool:
+        """Whether another replica could go on from what the client has, now or once it is loaded."""
+        route, version = self._router.table.routes.get(self._route.info.id), self.version
+        if not (self._has_delivered and route and version):
+            return True
+        has_equal = any(id_ != replica_id and route.version_of(id_) == version for id_ in route.replicas)
+        return version.resumes and (has_equal or version.launch_id == (route.update_id or route.launch_id))
 
     def _prepare_to_go_on(self, route: Route) -> None:
         resumes = self.version and self.version.resumes
         if not resumes and any(progress.has_begun for progress in self._unfinished.values()):
             if self._is_streamed:
                 raise VlplatError(
-                    f"{route.info.id}'s process ended in mid-answer, and the {route.info.backend} backend "
-                    "cannot continue one. Send the request again.",
+                    f"{route.info.id}'s process ended or was cut off in mid-answer, and the "
+                    f"{route.info.backend} backend cannot continue one. Send the request again.",
                     503,
                     "replica_lost",
                 )

@@ -36,6 +36,10 @@ class RouteTable:
     def is_known(self) -> bool:
         return bool(self._incarnation)
 
+    @property
+    def is_current(self) -> bool:
+        return not self._trouble
+
     async def follow(self) -> None:
         while True:
             try:

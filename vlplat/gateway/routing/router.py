@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from vlplat.cluster.replica.service import Replica
@@ -32,7 +32,7 @@ class Router:
         """Holds places in the model's queue, or refuses before any work is done."""
         route = await self.table.find(asked)
         name = route.info.id
-        if route.refusal and not route.replicas:
+        if route.refusal and not (route.replicas or route.unconfirmed):
             raise _not_ready(route.refusal)
         if not has_room(self.open.get(name, {}), key_id, min(places, route.capacity), route.capacity):
             raise overloaded(name)
@@ -53,10 +53,12 @@ class Router:
         is_new: bool = True,
         version: ModelVersion | None = None,
         can_restart: bool = True,
+        lost: Collection[ReplicaConnection] = (),
     ) -> tuple[ReplicaConnection, Route]:
         """A replica of the model that `first` led to, once there is one. Those in `full` have no room.
 
-        It is of `version` if any is. If none is, only a request that can restart gets another.
+        It is of `version` if any is. If none is, only a request that can restart gets another. Those that it
+        has `lost` before, and those that are late to answer, are taken only where there is no other.
         """
         name, deadline = first.info.id, time.monotonic() + WAIT_SECONDS
         while True:
@@ -67,20 +69,25 @@ class Router:
                 or route.info.status == "TERMINATING"
             ):
                 raise VlplatError(f"{name} was terminated before it had answered.", 503, "replica_lost")
-            known = {id_: self._connections.get(id_) for id_ in _candidates(route, version, can_restart)}
-            loads = {
-                id_: own.load if own else 0
-                for id_, own in known.items()
-                if not own or not (own.is_shunned or own in full)
-            }
-            if loads:
+            usable = self._usable(_candidates(route, version, can_restart), full)
+            if not (usable or full):
+                fitting = (id_ for id_ in route.unconfirmed if version in (None, route.version_of(id_)))
+                usable = self._usable(fitting, full)
+            if usable:
+                trusted = [id_ for id_, own in usable.items() if not (own and (own.is_late or own in lost))]
+                loads = {id_: own.load if (own := usable[id_]) else 0 for id_ in trusted or usable}
                 chosen = self._affinity.choose(keys, loads)
-                self._connections[chosen] = known[chosen] or ReplicaConnection(chosen, route.replicas[chosen])
+                address = route.replicas.get(chosen) or route.unconfirmed[chosen]
+                self._connections[chosen] = usable[chosen] or ReplicaConnection(chosen, address)
                 return self._connections[chosen], route
             if full:
                 raise overloaded(name)
             # An answer that has begun waits even while there is no room: a worker may come back.
-            if route.info.status == "ERROR" or (is_new and route.refusal) or time.monotonic() > deadline:
+            is_refused = is_new and route.refusal and not route.replicas
+            if route.info.status == "ERROR" or is_refused or time.monotonic() > deadline:
+                for id_ in route.replicas:
+                    if (own := self._connections.get(id_)) and own.failure:
+                        raise out_of_reach(name, own.failure)
                 raise _not_ready(
                     route.refusal or f"No replica of {name} was ready within {WAIT_SECONDS:g} s."
                 )
@@ -95,8 +102,18 @@ class Router:
                 return await Peer[Replica](replica.address, replica.replica_id).call(Replica.stats, seconds=2)
         return {}
 
+    def _usable(
+        self, ids: Iterable[str], full: Collection[ReplicaConnection]
+    ) -> dict[str, ReplicaConnection | None]:
+        known = {id_: self._connections.get(id_) for id_ in ids}
+        return {id_: own for id_, own in known.items() if not own or not (own.is_shunned or own in full)}
+
     def _drop_old_connections(self) -> None:
-        routed = {replica_id for route in self.table.routes.values() for replica_id in route.replicas}
+        routed = {
+            id_ for route in self.table.routes.values() for id_ in (*route.replicas, *route.unconfirmed)
+        }
+        for id_, own in self._connections.items():
+            own.is_routed = id_ in routed
         self._connections = {
             id_: own for id_, own in self._connections.items() if id_ in routed or not own.is_unused
         }
@@ -118,6 +135,11 @@ def _candidates(route: Route, version: ModelVersion | None, can_restart: bool) -
             "model_updated",
         )
     return []
+
+
+def out_of_reach(name: str, error: PeerGoneError) -> VlplatError:
+    message = f"This gateway cannot reach {name}: {error}. Check its worker's --advertise."
+    return VlplatError(message, 503, "replica_lost")
 
 
 def _not_ready(message: str) -> VlplatError:

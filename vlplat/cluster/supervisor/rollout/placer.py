@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from vlplat.cluster.supervisor.deployment import Deployment, ReplicaRecord
-from vlplat.protocol.cluster import ReplicaStats
+from vlplat.protocol.cluster import Heartbeat, ReplicaStats
 from vlplat.protocol.models import Replacing, ReplicaInfo
 
 STOP_FIRST = "--stop-first"
@@ -24,6 +24,12 @@ class WorkerRecord:
     replicas: dict[str, Deployment] = field(default_factory=dict)  # the model of each, by id
     orphans: set[str] = field(default_factory=set)  # replicas of models that we do not know
     stats: dict[str, ReplicaStats] = field(default_factory=dict)
+    run: str = ""
+    number: int = 0  # of its last heartbeat
+
+    def takes(self, beat: Heartbeat) -> bool:
+        """Not one that was overtaken, nor one that refers to a list which another process sent."""
+        return beat.number >= self.number if beat.run == self.run else beat.replicas is not None
 
 
 class Placer:
