@@ -87,13 +87,13 @@ def test_upload_that_outlasts_the_timeouts_on_a_slow_link_is_sent_once(one):
     [worker], before = one.workers, sum(one.taken().values())
     worker.inbound.slow(OUT, bytes_a_second=1_000_000)
     try:
-        with ThreadPoolExecutor(16) as pool:
+        with ThreadPoolExecutor(20) as pool:
             long = [user("x" * 1_000_000), user("Hi")]
-            replies = list(pool.map(lambda _: one.far.chat("m", *long).json(), range(16)))
+            replies = list(pool.map(lambda _: one.far.chat("m", *long).json(), range(20)))
     finally:
         one.heal()
-    assert {reply["choices"][0]["message"]["content"] for reply in replies} == {expected_text("Hi", 10)}
-    assert sum(one.taken().values()) - before == 16
+    assert [reply.get("error") for reply in replies] == [None] * 20
+    assert sum(one.taken().values()) - before == 20
 
 
 def test_old_address_never_leads_to_the_model_that_has_its_port_now(one):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from tests.support.cluster import QUICK, Cluster, Stream
+from tests.support.cluster import Cluster, Stream
 from tests.support.proxy import BACK, BOTH, OUT, Proxy
 from tests.support.server import eventually, free_port, free_range, has_ended
 from tests.support.weightless import expected_text
@@ -23,8 +23,9 @@ FAULTS = (
     "flap",
 )
 ORDERS = ("none", "scale", "launch", "terminate")
-PAST_EVERY_TIMEOUT = 13  # seconds, with `QUICK`
-PATIENCE = 180  # seconds, for a busy machine
+TIMEOUTS = {"VLPLAT_STALL_TIMEOUT": "10", "VLPLAT_WORKER_TIMEOUT": "8"}
+PAST_EVERY_TIMEOUT = 19  # seconds, with those
+PATIENCE = 120  # seconds, for a busy machine
 
 
 class ProxiedWorker:
@@ -45,7 +46,7 @@ class ProxiedCluster(Cluster):
     """`site` is the supervisor's own gateway, and `far` is one that has joined."""
 
     def __init__(self, root, **environment):
-        super().__init__(root, **QUICK | environment)
+        super().__init__(root, **TIMEOUTS | environment)
         self._actor_port, self._proxies = free_port(), []
 
     def assemble(self, workers=2, port_count=8):
