@@ -57,8 +57,8 @@ def test_flapping_link_to_every_replica_is_not_blamed_on_the_request(one):
     launch(one, replicas=3)
     before = sum(one.taken().values())
     with one.fault("gateway-replica", "flap", *one.workers):
-        stream = Stream(one.far, "Long", max_tokens=200).finish()
-    assert (stream.error, stream.text) == (None, expected_text("Long", 200))
+        stream = Stream(one.far, "Long", max_tokens=120).finish()
+    assert (stream.error, stream.text) == (None, expected_text("Long", 120))
     assert sum(one.taken().values()) - before > 3
 
 

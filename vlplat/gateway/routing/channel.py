@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import random
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Iterator
@@ -167,7 +168,8 @@ class ReplicaConnection:
     async def _reconnect(self) -> None:
         """Where the replica is never reached again, its lease ends what was abandoned."""
         for tries in itertools.count():
-            await asyncio.sleep(min(_FIRST_RETRY_SECONDS * 2 ** min(tries, 10), _SHUNNED_SECONDS))
+            pause = min(_FIRST_RETRY_SECONDS * 2 ** min(tries, 10), _SHUNNED_SECONDS)
+            await asyncio.sleep(pause * random.uniform(0.7, 1.3))  # out of step with a link that flaps
             try:
                 await self.peer.call(Replica.abandon, told := list(self._abandoned), seconds=self._patience)
             except PeerGoneError as error:
