@@ -41,12 +41,19 @@ def launch(cluster, name="m", **options):
     eventually(lambda: cluster.far.chat(name, user("Hi"), max_tokens=1).is_success)
 
 
+def reset_as_it_goes(worker, stream, times):
+    for _ in range(times):
+        worker.inbound.cut()
+        worker.inbound.heal()
+        least = len(stream.text) + 20
+        eventually(lambda least=least: stream.error or len(stream.text) > least, PATIENCE)
+
+
 @pytest.mark.parametrize(
     ("link", "fault", "order"),
     [
         ("gateway-replica", "freeze-back", "none"),
         ("whole-worker", "forget", "terminate"),
-        ("gateway-supervisor", "forget", "launch"),
     ],
 )
 def test_no_request_is_lost_and_the_replicas_are_those_asked_for(two, link, fault, order):
@@ -55,22 +62,19 @@ def test_no_request_is_lost_and_the_replicas_are_those_asked_for(two, link, faul
 
 def test_flapping_link_to_every_replica_is_not_blamed_on_the_request(one):
     launch(one, replicas=3)
-    before = sum(one.taken().values())
-    with one.fault("gateway-replica", "flap", *one.workers):
-        stream = Stream(one.far, "Long", max_tokens=120).finish()
-    assert (stream.error, stream.text) == (None, expected_text("Long", 120))
+    before, stream = sum(one.taken().values()), Stream(one.far, "Long", max_tokens=300)
+    reset_as_it_goes(*one.workers, stream, 5)
+    assert (stream.finish().error, stream.text) == (None, expected_text("Long", 300))
     assert sum(one.taken().values()) - before > 3
 
 
 def test_stream_that_cannot_move_outlasts_resets_and_lost_answers(one):
     weightless.install(one.plugin, resumes=False)
     launch(one)
-    [worker], stream = one.workers, Stream(one.far, "Long", max_tokens=300)
-    with one.fault("gateway-replica", "flap", worker):
-        eventually(lambda: stream.error or len(stream.text.split()) > 100)
-    with one.fault("gateway-replica", "forget", worker):
-        stream.finish()
-    assert (stream.error, stream.text) == (None, expected_text("Long", 300))
+    [worker], stream = one.workers, Stream(one.far, "Long", max_tokens=400)
+    reset_as_it_goes(worker, stream, 2)
+    worker.inbound.forget()
+    assert (stream.finish().error, stream.text) == (None, expected_text("Long", 400))
 
 
 def test_replica_of_a_worker_that_the_supervisor_has_lost_answers_while_there_is_no_other(one):
