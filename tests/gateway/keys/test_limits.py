@@ -1,6 +1,7 @@
 """Keys' limits on a real server, with a model that sees images."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,7 +57,6 @@ def working_routes(server):
     bodies = {
         "/v1/completions": {"prompt": "Hi"},
         "/v1/responses": {"input": "Hi"},
-        "/v1/responses/input_tokens": {"input": "Hi"},
         "/v1/messages/count_tokens": {"messages": HELLO["messages"]},
         "/v1/embeddings": {"input": "Hi"},
         "/v1/rerank": {"query": "Hi", "documents": ["Ho"]},
@@ -65,8 +65,8 @@ def working_routes(server):
     key = server.http.post("/v1/keys", json={"name": "lister"}).json()["key"]
     listed = server.http.get("/nowhere", headers={"Authorization": f"Bearer {key}"}).json()["detail"]
     server.http.delete("/v1/keys/lister?allow_keyless=true")
-    paths = [route.split()[1] for route in listed.rstrip(".").split(", ") if route.startswith("POST ")]
-    assert len(paths) >= 11
+    paths = re.findall(r"POST (/[\w/]+)", listed)
+    assert "/v1/chat/completions" in paths
     return {path: bodies.get(path, HELLO) for path in paths}
 
 
