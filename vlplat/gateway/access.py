@@ -102,7 +102,7 @@ class Access:
             self._own_key not in given and not self._table.is_known
         ):  # with no keys to be had, nobody is let in
             await self._table.refresh()
-        caller = self._caller(given)
+        caller = scope.setdefault("state", {})["caller"] = self._caller(given)  # for a refusal's line too
         if not self.needs_key:
             return Caller(KEYLESS, KEYLESS, self._keyless_role(scope["scheme"], headers, requires.role))
         if caller is None and self._table.has_lost_keys:

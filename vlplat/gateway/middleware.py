@@ -25,7 +25,7 @@ class RequestMiddleware:
     """It checks the key and its limits, and logs the request once it has ended.
 
     It gives `request.state` an `id`, a `record`, a `caller`, a `permit`, a `reservation` and an `error_body`.
-    The caller is None where the route needs no role, or the key was refused; the permit, with no limit.
+    The caller is None where the route needs no role, or no key matched; the permit, with no limit.
     That id is always ours, since clients' ids need not be unique. `X-Request-Id` is theirs, if they sent one.
     """
 

@@ -53,7 +53,8 @@ class UsageCollector:
             reporter = self._reporters.setdefault(report.journal_id, _Reporter())
             reporter.failed_for, reporter.failure, reporter.heard_at = reads, error, time.monotonic()
             raise
-        if report.is_last and self._reporters.pop(report.journal_id, None):
+        if report.is_last:
+            self._reporters.pop(report.journal_id, None)
             self._changed.fire()
         return is_counted
 
