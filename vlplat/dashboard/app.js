@@ -20,6 +20,7 @@ import { session } from "./server/api.js";
 import { connect, signOut } from "./server/auth.js";
 import { fleet, isComing, refreshFleet } from "./server/fleet.js";
 import { usePoll } from "./server/requests.js";
+import { UsagePage } from "./usage/page.js";
 
 function App() {
   useStore(preferences); // a new language redraws everything
@@ -66,6 +67,7 @@ function Shell({ role }) {
 
   function content() {
     if (page === "playground") return html`<${PlaygroundPage} />`;
+    if (page === "usage") return html`<${UsagePage} />`;
     if (role !== "admin") return html`<${ChatOnly} />`;
     if (page === "cluster") return html`<${ClusterPage} metricsError=${metrics.error} />`;
     return model ? html`<${ModelPage} key=${model} name=${model} />` : html`<${ModelsPage} />`;

@@ -1,5 +1,6 @@
 // The Cluster page: load, workers, crashes and keys.
 
+import { Keys } from "../keys/list.js";
 import { count, duration, rate, size } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { useStore } from "../lib/store.js";
@@ -9,7 +10,6 @@ import { EventList } from "../parts/events.js";
 import { get } from "../server/api.js";
 import { usePoll } from "../server/requests.js";
 import { Chart } from "./chart.js";
-import { Keys } from "./keys.js";
 import { samples } from "./samples.js";
 
 export function ClusterPage({ metricsError }) {

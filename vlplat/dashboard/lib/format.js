@@ -4,6 +4,8 @@ import { t } from "./i18n.js";
 
 export const count = (value) => value.toLocaleString("en");
 
+export const compact = (value) => value.toLocaleString("en", { notation: "compact" });
+
 export const inTokens = (value) => (value === 1 ? t("1 token") : t("{count} tokens", { count: value }));
 
 export const rate = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 });
@@ -23,6 +25,10 @@ export function moment(seconds) {
   const style = { dateStyle: "medium", timeStyle: "medium" };
   return new Date(seconds * 1000).toLocaleString(document.documentElement.lang, style);
 }
+
+/** `day` is as the server writes one: 2026-01-31. */
+export const date = (day) =>
+  new Date(day).toLocaleDateString(document.documentElement.lang, { dateStyle: "medium", timeZone: "UTC" });
 
 /** What is no number, or too long a one for JavaScript, stays text: the server reads it, or says why not. */
 export function numberOrText(text) {

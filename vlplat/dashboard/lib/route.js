@@ -1,8 +1,8 @@
-// Where the page is: #/models, #/models/NAME, #/playground or #/cluster.
+// Where the page is: #/models, #/models/NAME, #/playground, #/usage or #/cluster.
 
 import { Store } from "./store.js";
 
-const PAGES = ["models", "playground", "cluster"];
+const PAGES = ["models", "playground", "usage", "cluster"];
 
 export const route = new Store(read());
 

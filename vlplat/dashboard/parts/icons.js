@@ -38,6 +38,7 @@ const PATHS = {
   sliders: "M4 7h9M17 7h3M15 4.5v5M4 17h3M11 17h9M9 14.5v5",
   stop: "M7 7h10v10H7z",
   system: "M3.5 5h17v11h-17zM9 20h6M12 16v4",
+  usage: "M4 20h16M7 16v-4M12 16V5M17 16V9",
   video: "M3 6.5h12.5v11H3zM15.5 10.5L21 7.5v9l-5.5-3",
 };
 

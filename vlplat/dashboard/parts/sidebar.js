@@ -9,7 +9,12 @@ import { signOut } from "../server/auth.js";
 import { Button } from "./controls.js";
 import { Icon } from "./icons.js";
 
-export const pageTitles = () => ({ models: t("Models"), playground: t("Playground"), cluster: t("Cluster") });
+export const pageTitles = () => ({
+  models: t("Models"),
+  playground: t("Playground"),
+  usage: t("Usage"),
+  cluster: t("Cluster"),
+});
 
 export const Brand = () => html`<span class="brand"><img src="dashboard/icon.svg" alt="" />vlplat</span>`;
 

@@ -1,4 +1,4 @@
-// Listing, making and revoking API keys.
+// Listing, making, limiting and revoking API keys.
 
 import { moment } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
@@ -10,6 +10,7 @@ import { dropSecret, showSecret } from "../parts/secrets.js";
 import { call, get, session } from "../server/api.js";
 import { connect, noticeKeyless, signIn } from "../server/auth.js";
 import { useAction, usePoll } from "../server/requests.js";
+import { hasExpired, inLimitTerms, keyPath, LimitFields, limitsBody, LimitsDialog, LimitTags, NO_LIMITS } from "./limits.js";
 
 async function listKeys(signal) {
   const keys = await get("v1/keys", signal);
@@ -22,6 +23,9 @@ export function Keys() {
   const { needsKey, key: ownKey } = useStore(session);
   const [name, setName] = useState("");
   const [role, setRole] = useState("chat");
+  const [limits, setLimits] = useState(NO_LIMITS);
+  const [showsLimits, setShowsLimits] = useState(false);
+  const [edited, setEdited] = useState(null);
   const [doomed, setDoomed] = useState(null);
   const { run, busy, error, clearError } = useAction();
   const roles = { chat: t("Chat only"), admin: t("Admin") };
@@ -31,17 +35,18 @@ export function Keys() {
   function create(event) {
     event.preventDefault();
     run(async () => {
-      const body = { name: name.trim(), role: needsKey ? role : "admin" };
+      const body = { name: name.trim(), role: needsKey ? role : "admin", ...limitsBody(limits) };
       const made = await call("POST", "v1/keys", { body });
       showSecret(made);
       if (!needsKey) await signIn(made.key, false);
       setName("");
+      setLimits(NO_LIMITS);
       keys.refresh();
     });
   }
   function revoke() {
     run(async () => {
-      await call("DELETE", `v1/keys/${encodeURIComponent(doomed.name)}?allow_keyless=${isLast}`);
+      await call("DELETE", `${keyPath(doomed)}?allow_keyless=${isLast}`);
       dropSecret(doomed.name);
       await connect();
       keys.refresh();
@@ -51,8 +56,13 @@ export function Keys() {
     setName(text);
     clearError();
   }
+  function limit(changed) {
+    setLimits(changed);
+    clearError();
+  }
   function consequences(key) {
-    const isOnlyAdmin = !isLast && key.role === "admin" && keys.data.filter((own) => own.role === "admin").length === 1;
+    const admins = keys.data.filter((own) => own.role === "admin" && !hasExpired(own));
+    const isOnlyAdmin = !isLast && admins.length === 1 && admins[0].name === key.name;
     return [
       isLast
         ? t("It is the last stored key. Without any, a server on loopback lets every program on its machine in.")
@@ -67,7 +77,11 @@ export function Keys() {
       <td>${roles[key.role]}</td>
       <td class="mono">…${key.ends_with}</td>
       <td>${moment(key.created)}</td>
-      <td class="right"><${Button} kind="quiet warning" onClick=${() => setDoomed(key)}>${t("Revoke")}<//></td>
+      <td class="wraps"><${LimitTags} apiKey=${key} /></td>
+      <td class="right">
+        <${Button} kind="quiet" onClick=${() => setEdited(key)}>${t("Edit")}<//>
+        <${Button} kind="quiet warning" onClick=${() => setDoomed(key)}>${t("Revoke")}<//>
+      </td>
     </tr>
   `;
   return html`
@@ -81,7 +95,10 @@ export function Keys() {
           <div class="scrolls">
             <table>
               <thead>
-                <tr><th>${t("Name")}</th><th>${t("Role")}</th><th>${t("Key")}</th><th>${t("Created")}</th><td /></tr>
+                <tr>
+                  ${[t("Name"), t("Role"), t("Key"), t("Created"), t("Limits")].map((text) => html`<th>${text}</th>`)}
+                  <td />
+                </tr>
               </thead>
               <tbody>${keys.data.map(row)}</tbody>
             </table>
@@ -91,10 +108,17 @@ export function Keys() {
           <${Field} label=${t("New key's name")} required value=${name} onChange=${rename} />
           <${Field} label=${t("Role")} choices=${Object.entries(roles)} value=${needsKey ? role : "admin"}
             disabled=${!needsKey} onChange=${setRole} />
+          <details open=${showsLimits || error?.param in limits} onToggle=${({ target }) => setShowsLimits(target.open)}>
+            <summary>${t("Limits")}</summary>
+            <${LimitFields} form=${limits} error=${error} onChange=${limit} />
+          </details>
           <${Button} type="submit" icon="key" disabled=${busy}>${t("Make a key")}<//>
         </form>
-        <${Failure} error=${error} />
+        <${Failure} error=${error} reword=${inLimitTerms} />
       </div>
+      ${edited && html`
+        <${LimitsDialog} apiKey=${edited} isOwn=${isOwn(edited)} onSaved=${keys.refresh} onClose=${() => setEdited(null)} />
+      `}
       ${doomed && html`
         <${Confirm} title=${t("Revoke {name}?", doomed)} action=${t("Revoke")} onConfirm=${revoke}
           onClose=${() => setDoomed(null)}>
