@@ -87,7 +87,7 @@ export function Keys() {
   return html`
     <${Section} title=${t("API keys")}>
       <${PollFailure} error=${keys.error} />
-      <div class="card keys">
+      <div class="card listing keys">
         ${!needsKey && html`
           <${Notice} text=${t("This server has no key, so any program on its machine may use it. Once there is one, every caller needs one. The first is an admin's, and this tab signs in with it.")} />
         `}

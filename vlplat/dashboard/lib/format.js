@@ -11,6 +11,7 @@ export const inTokens = (value) => (value === 1 ? t("1 token") : t("{count} toke
 export const rate = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 });
 
 export function size(bytes) {
+  if (bytes >= 2 ** 40) return `${(bytes / 2 ** 40).toFixed(2)} TiB`;
   if (bytes >= 2 ** 30) return `${(bytes / 2 ** 30).toFixed(1)} GiB`;
   if (bytes >= 2 ** 20) return `${(bytes / 2 ** 20).toFixed(bytes < 2 ** 24 ? 1 : 0)} MiB`;
   return `${Math.ceil(bytes / 2 ** 10)} KiB`;

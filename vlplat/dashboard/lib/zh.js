@@ -407,4 +407,18 @@ export default {
   Usage: "用量",
   "What each key has used of each model. Days are in UTC.": "各密钥对各模型的用量。日期按 UTC 计。",
   "What your key has used. Days are in UTC.": "你的密钥的用量。日期按 UTC 计。",
+
+  // Downloads
+  "{size} on disk": "占用磁盘 {size}",
+  "Any copy on these workers is still there: {names}.": "这些工作节点上如有副本，仍未删除：{names}。",
+  Delete: "删除",
+  "Delete {source}?": "删除 {source}？",
+  "Deleted {source}, which freed {size}.": "已删除 {source}，释放了 {size}。",
+  "Deleting…": "删除中…",
+  Downloads: "已下载的模型",
+  "Every revision of it ({size}) is deleted on {names}. Other programs that share the hub's cache lose it too. A launch downloads it again.": "将从 {names} 上删除它的所有版本（{size}）。共用模型缓存的其他程序也会失去它。再次启动时会重新下载。",
+  "In use by {names}": "{names} 正在使用",
+  partial: "不完整",
+  Size: "大小",
+  "These workers did not answer, so their downloads are left out: {names}.": "这些工作节点没有响应，其下载未列出：{names}。",
 };

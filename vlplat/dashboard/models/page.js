@@ -11,6 +11,7 @@ import { failureOf, fleet, forgetLaunch } from "../server/fleet.js";
 import { usePoll } from "../server/requests.js";
 import { ModelCard } from "./card.js";
 import { Catalogue } from "./catalogue.js";
+import { Downloads } from "./downloads.js";
 import { LaunchDialog } from "./launch.js";
 import { inLaunchTerms } from "./options.js";
 
@@ -39,6 +40,7 @@ export function ModelsPage() {
         ${models?.map((model) => html`<${ModelCard} key=${model.id} model=${model} />`) ?? html`<${Waiting} />`}
         ${models?.length === 0 && failures.length === 0 && nothing}
       <//>
+      <${Downloads} onDeleted=${catalogue.refresh} />
       <${Catalogue} catalogue=${catalogue.data} error=${catalogue.error} onChoose=${choose} />
       ${form && html`<${LaunchDialog} start=${form} catalogue=${catalogue.data} onClose=${() => setForm(null)} />`}
     </div>
