@@ -51,7 +51,7 @@ function Connecting() {
 function Shell({ role }) {
   const { page: named, model } = useStore(route);
   const { models } = useStore(fleet);
-  const { error } = usePoll(refreshFleet, models?.some(isComing) ? 0.5 : 2);
+  const { error } = usePoll(refreshFleet, models?.some((own) => isComing(own) || own.update) ? 0.5 : 2);
   // Sampled on every page, so that the charts have a past when they are opened.
   const metrics = usePoll(async (signal) => role === "admin" && takeSample(signal), SAMPLE_SECONDS, [role]);
   const page = named ?? (role === "admin" ? "models" : "playground");

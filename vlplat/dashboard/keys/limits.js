@@ -14,7 +14,7 @@ import { useAction } from "../server/requests.js";
 const COUNTS = ["rpm", "tpm", "concurrency"];
 
 /** By the API's names. */
-const labels = () => ({
+export const limitLabels = () => ({
   rpm: t("Requests a minute"),
   tpm: t("Tokens a minute"),
   concurrency: t("Requests at once"),
@@ -26,7 +26,7 @@ export const NO_LIMITS = { rpm: "", tpm: "", concurrency: "", expires: "", model
 
 export const keyPath = ({ name }) => `v1/keys/${encodeURIComponent(name)}`;
 
-export const inLimitTerms = (text, param) => withLabels(text, labels(), param);
+export const inLimitTerms = (text, param) => withLabels(text, limitLabels(), param);
 
 export const hasExpired = (key) => key.expires_at !== null && key.expires_at <= Date.now() / 1000;
 
@@ -43,11 +43,11 @@ export function limitsBody(form, before = NO_LIMITS) {
   return Object.fromEntries(changed.map((name) => [name, valueOf(name)]));
 }
 
-/** `expiry` has more properties for that field. */
-export function LimitFields({ form, error, expiry, onChange }) {
+/** `expiry` has more properties for that field. An admin key cannot be kept to some models. */
+export function LimitFields({ form, role, error, expiry, onChange }) {
   const { models } = useStore(fleet);
   const field = (name, rest) => html`
-    <${Field} label=${labels()[name]} value=${form[name]} aria-invalid=${fieldOf(error?.param, labels()) === name}
+    <${Field} label=${limitLabels()[name]} value=${form[name]} aria-invalid=${fieldOf(error?.param, limitLabels()) === name}
       onChange=${(value) => onChange({ ...form, [name]: value })} ...${rest} />
   `;
   const chosen = linesOf(form.models);
@@ -59,8 +59,8 @@ export function LimitFields({ form, error, expiry, onChange }) {
     <div class="fields">
       ${COUNTS.map((name) => field(name, { placeholder: t("No limit"), inputmode: "numeric" }))}
       ${field("expires", { placeholder: t("Never, or 30d"), suggestions: ["12h", "7d", "30d", "90d"], ...expiry })}
-      ${field("models", { wide: true, rows: 2, placeholder: t("Any model"), hint: t("One on each line.") })}
-      ${models?.length > 0 && html`
+      ${role === "chat" && field("models", { wide: true, rows: 2, placeholder: t("Any model"), hint: t("One on each line.") })}
+      ${role === "chat" && models?.length > 0 && html`
         <div class="actions wide" role="group" aria-label=${t("Running")}>
           ${models.map(({ id }) => html`
             <button type="button" class="variant" aria-pressed=${chosen.includes(id)} onClick=${() => toggle(id)}>${id}</button>
@@ -101,7 +101,7 @@ export function LimitsDialog({ apiKey: key, isOwn, onSaved, onClose }) {
       <form onSubmit=${save}>
         <div class="dialog-body stack">
           ${isOwn && html`<p class="muted">${t("It is the key that you are signed in with.")}</p>`}
-          <${LimitFields} form=${form} error=${error} expiry=${expiry} onChange=${change} />
+          <${LimitFields} form=${form} role=${key.role} error=${error} expiry=${expiry} onChange=${change} />
           ${expiry && html`<${Check} label=${t("Never expire")} checked=${isEndless} onChange=${setEndless} />`}
         </div>
         <footer>

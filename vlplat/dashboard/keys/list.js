@@ -29,13 +29,14 @@ export function Keys() {
   const [doomed, setDoomed] = useState(null);
   const { run, busy, error, clearError } = useAction();
   const roles = { chat: t("Chat only"), admin: t("Admin") };
+  const newRole = needsKey ? role : "admin";
   const isLast = keys.data?.length === 1;
   const isOwn = (key) => Boolean(ownKey?.endsWith(key.ends_with));
 
   function create(event) {
     event.preventDefault();
     run(async () => {
-      const body = { name: name.trim(), role: needsKey ? role : "admin", ...limitsBody(limits) };
+      const body = { name: name.trim(), role: newRole, ...limitsBody(newRole === "chat" ? limits : { ...limits, models: "" }) };
       const made = await call("POST", "v1/keys", { body });
       showSecret(made);
       if (!needsKey) await signIn(made.key, false);
@@ -106,11 +107,11 @@ export function Keys() {
         `}
         <form onSubmit=${create}>
           <${Field} label=${t("New key's name")} required value=${name} onChange=${rename} />
-          <${Field} label=${t("Role")} choices=${Object.entries(roles)} value=${needsKey ? role : "admin"}
+          <${Field} label=${t("Role")} choices=${Object.entries(roles)} value=${newRole}
             disabled=${!needsKey} onChange=${setRole} />
           <details open=${showsLimits || error?.param in limits} onToggle=${({ target }) => setShowsLimits(target.open)}>
             <summary>${t("Limits")}</summary>
-            <${LimitFields} form=${limits} error=${error} onChange=${limit} />
+            <${LimitFields} form=${limits} role=${newRole} error=${error} onChange=${limit} />
           </details>
           <${Button} type="submit" icon="key" disabled=${busy}>${t("Make a key")}<//>
         </form>

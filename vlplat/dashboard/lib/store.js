@@ -55,7 +55,7 @@ export function onStored(name, listener) {
 
 /** Drops the key and what was kept under it: in this tab now, and in each of the others when it next loads. */
 export function forgetUser() {
-  for (const name of ["key", "launches"]) remember("localStorage", name, null);
+  for (const name of ["key", "launches", "updates"]) remember("localStorage", name, null);
   remember("localStorage", "signedOut", Date.now());
   forgetTab();
 }

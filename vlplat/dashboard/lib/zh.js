@@ -421,4 +421,30 @@ export default {
   partial: "不完整",
   Size: "大小",
   "These workers did not answer, so their downloads are left out: {names}.": "这些工作节点没有响应，其下载未列出：{names}。",
+
+  // Updating
+  "Cancel the update": "取消更新",
+  "Cleared, as they were for the old checkpoint: {labels}.": "以下选项属于旧模型，已清除：{labels}。",
+  "Each new replica loads beside an old one, which answers until then. If it fails, the old one stays.": "每个新副本加载时，旧副本继续应答。新副本失败则保留旧副本。",
+  "It may fit in an old replica's place. For that, tick “{label}”.": "腾出旧副本的内存后也许放得下。为此请勾选“{label}”。",
+  "New replicas ready: {done} of {total}": "已就绪的新副本：{done} / {total}",
+  "Retry, stopping the old first": "先停止旧副本再重试",
+  "Stop old replicas first": "先停止旧副本",
+  "This plan leaves out the memory that an old replica frees. The server checks that the new one fits before it stops any. With one replica, requests wait meanwhile.": "此规划未计入旧副本将释放的内存。服务器会先确认新副本放得下，再停止旧副本。只有一个副本时，请求需在此期间等待。",
+  "Undoing the update to {source}": "正在撤销到 {source} 的更新",
+  Update: "更新",
+  "Update {name}": "更新 {name}",
+  "Updating to {source}": "正在更新到 {source}",
+  "Waiting for open requests to finish": "等待进行中的请求结束",
+
+  // Draining
+  Drain: "排空",
+  "Drain {name}?": "排空 {name}？",
+  "Drain again": "再次排空",
+  Drained: "已排空",
+  Draining: "排空中",
+  "Each of its replicas stops once a replacement is ready on another worker. It takes no new ones until you undo this.": "它的每个副本都会在其他节点上的替代副本就绪后停止。撤销之前，它不再接收新副本。",
+  "It is empty, and can be stopped. It takes no replicas until the drain is undone.": "该节点已清空，可以停机。撤销排空之前，它不接收副本。",
+  "Not empty": "未能排空",
+  "Undo the drain": "撤销排空",
 };

@@ -1,6 +1,6 @@
-// One launched model: its state, its progress, and scaling or ending it.
+// One launched model: its state, its progress, and scaling, updating or ending it.
 
-import { count, size } from "../lib/format.js";
+import { count } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { modelLink } from "../lib/route.js";
 import { useStore } from "../lib/store.js";
@@ -13,6 +13,9 @@ import { call, get, modelPath } from "../server/api.js";
 import { canAnswer, canChat, fleet, isComing, occupancy, refreshFleet, terminate } from "../server/fleet.js";
 import { useAction, usePoll } from "../server/requests.js";
 import { inLaunchTerms } from "./options.js";
+import { ProgressBar } from "./progress.js";
+import { UpdateStatus } from "./update.js";
+import { UpdateDialog } from "./update-form.js";
 
 const REFUSAL_SECONDS = 30;
 
@@ -20,9 +23,11 @@ export function ModelCard({ model, onItsPage }) {
   const [scaling, ending] = [useAction(), useAction()];
   const [asked, setAsked] = useState(null);
   const [isConfirming, setConfirming] = useState(false);
+  const [edits, setEdits] = useState(null); // of the update dialog, while it is open
   const wanted = scaling.busy ? asked : model.replicas;
   const status = ending.busy ? "TERMINATING" : model.status;
   const isUp = canAnswer({ status });
+  const canScale = isUp && !model.update;
   const wasReady = isUp || model.was_ready;
   const isFirstLoad = isComing(model) && !wasReady;
 
@@ -68,6 +73,11 @@ export function ModelCard({ model, onItsPage }) {
             </a>
           `}
           ${!onItsPage && html`<a class="button" href=${modelLink(model.id)}>${t("Details")}</a>`}
+          ${wasReady && html`
+            <${Button} disabled=${status === "TERMINATING" || Boolean(model.update)} onClick=${() => setEdits({})}>
+              ${t("Update")}
+            <//>
+          `}
           <${Button} kind="warning" disabled=${status === "TERMINATING"}
             onClick=${isFirstLoad ? end : () => setConfirming(true)}>
             ${isFirstLoad ? t("Cancel") : t("Terminate")}
@@ -79,20 +89,22 @@ export function ModelCard({ model, onItsPage }) {
           <${Facts} facts=${facts} />
           <div class="stepper" role="group" aria-label=${t("Replicas")}>
             <span class="muted">${t("Replicas")}</span>
-            <${Button} icon="minus" label=${t("One replica fewer")} disabled=${!isUp || wanted < 2}
+            <${Button} icon="minus" label=${t("One replica fewer")} disabled=${!canScale || wanted < 2}
               onClick=${() => scale(wanted - 1)} />
             <output title=${t("Ready, of those wanted")}>${`${model.ready_replicas} / ${wanted}`}</output>
-            <${Button} icon="plus" label=${t("One replica more")} disabled=${!isUp}
+            <${Button} icon="plus" label=${t("One replica more")} disabled=${!canScale}
               onClick=${() => scale(wanted + 1)} />
           </div>
         </div>
       `}
-      ${isComing(model) && !ending.busy && html`<${LaunchProgress} name=${model.id} />`}
+      ${status !== "TERMINATING" && html`<${UpdateStatus} model=${model} onRetry=${setEdits} />`}
+      ${isComing(model) && !model.update && !ending.busy && html`<${LaunchProgress} name=${model.id} />`}
       ${model.error && html`<${Notice} tone="error" text=${inLaunchTerms(model.error)} />`}
       ${(ending.busy ? [] : [scaling, ending]).map(({ error, clearError }) => html`
         <${Failure} error=${error} reword=${inLaunchTerms} onDismiss=${clearError} />
       `)}
       ${model.notices.map((text) => html`<${Notice} text=${inLaunchTerms(text)} />`)}
+      ${edits && html`<${UpdateDialog} model=${model} start=${edits} onClose=${() => setEdits(null)} />`}
       ${isConfirming && html`
         <${Confirm} title=${t("Terminate {name}?", { name: model.id })} action=${t("Terminate")}
           onConfirm=${end} onClose=${() => setConfirming(false)}>
@@ -106,29 +118,5 @@ export function ModelCard({ model, onItsPage }) {
 // Its errors are not shown: the list of models reports the same ones, and a cancelled launch is a 404.
 function LaunchProgress({ name }) {
   const { data } = usePoll((signal) => get(modelPath(name, "/progress"), signal), 0.5, [name]);
-  const { stage = "pending", progress = 0, downloaded_bytes: done, total_bytes: total } = data ?? {};
-  const text = {
-    pending: t("Preparing"),
-    downloading: t("Downloading"),
-    loading: t("Loading the weights"),
-    "warming up": t("Warming up"),
-    ready: t("Ready"),
-    failed: t("Failed"),
-  }[stage];
-  const isDownloading = stage === "downloading" && total > 0;
-  const percent = Math.floor(100 * (isDownloading ? done / total : progress));
-  const bytes = isDownloading ? `${t("{done} of {total}", { done: size(done), total: size(total) })} · ` : "";
-  return html`
-    <div class="progress">
-      <p>
-        <span><span class="spinner" />${text}</span>
-        <span class="muted">
-          ${`${bytes}${percent}%`}
-        </span>
-      </p>
-      <div class="track" role="progressbar" aria-label=${text} aria-valuenow=${percent}>
-        <i style=${{ width: `${percent}%` }} />
-      </div>
-    </div>
-  `;
+  return html`<${ProgressBar} progress=${data} />`;
 }

@@ -8,8 +8,8 @@ import { launchLabels, OPTIONS, UNLABELLED } from "./options.js";
 const PENALTIES = ["repetition_penalty", "presence_penalty", "frequency_penalty"];
 const SAMPLING = ["temperature", "top_p", "top_k", "min_p", ...PENALTIES];
 
-/** `blamed` has the names of those to mark as wrong. */
-export function LaunchFields({ form, blamed, catalogue, onChange }) {
+/** `blamed` has the names of those to mark as wrong. `name` is given for a model that already has one. */
+export function LaunchFields({ form, blamed, catalogue, name: fixedName, onChange }) {
   const [labels, more] = [launchLabels(), useRef(null)];
   const shared = (name) => ({
     name,
@@ -48,7 +48,7 @@ export function LaunchFields({ form, blamed, catalogue, onChange }) {
         suggestions,
         hint: t("A name from the catalogue, a hub id, or a folder on the server."),
       })}
-      ${field("model_uid", { placeholder: t("The model's own") })}
+      ${field("model_uid", fixedName ? { value: fixedName, disabled: true } : { placeholder: t("The model's own") })}
       ${number("replicas", "1")}
       ${choice("backend", automatic, catalogue?.backends ?? [])}
       ${field("devices", { placeholder: t("Automatic, or cuda:0") })}

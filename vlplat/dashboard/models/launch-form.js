@@ -23,6 +23,22 @@ export function launchBody({ extra, ...fields }) {
   return body;
 }
 
+/** The form for a model that runs, or for its update. */
+export function formOf({ source, replicas, options }) {
+  const entries = Object.entries(options);
+  const fields = entries.filter(([name]) => name in BLANK).map(([name, value]) => [name, typedAs(name, value)]);
+  const rest = entries.filter(([name]) => !(name in BLANK));
+  const extra = rest.length ? JSON.stringify(Object.fromEntries(rest), null, 2) : "";
+  return { ...BLANK, ...Object.fromEntries(fields), model_name: source, replicas: String(replicas), extra };
+}
+
+function typedAs(name, value) {
+  if (typeof value === "boolean") return value;
+  if (Array.isArray(value)) return value.join("\n");
+  if (name === "kv_cache" && value % 2 ** 20 === 0) return value % 2 ** 30 ? `${value / 2 ** 20}MiB` : `${value / 2 ** 30}GiB`;
+  return typeof value === "object" ? JSON.stringify(value) : String(value);
+}
+
 export function withRemedy(form, { model, options }) {
   const [changed, extra] = [{ ...form, model_name: model ?? form.model_name }, readObject("extra", form.extra)];
   for (const [name, value] of Object.entries(options)) {

@@ -67,7 +67,9 @@ export const launchLabels = () => ({
   ...Object.fromEntries(UNLABELLED.map((name) => [name, OPTIONS[name].title])),
 });
 
-export const inLaunchTerms = (text, param) => withLabels(text, launchLabels(), param);
+export const stopFirstLabel = () => t("Stop old replicas first");
+
+export const inLaunchTerms = (text, param) => withLabels(text, { ...launchLabels(), stop_first: stopFirstLabel() }, param);
 
 export function optionText(name, value) {
   if (value === true) return t("Yes");

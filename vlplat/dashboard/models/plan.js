@@ -7,7 +7,7 @@ import { Button } from "../parts/controls.js";
 import { Empty, Facts, Failure, MemoryBar, Notice, Waiting } from "../parts/displays.js";
 import { inLaunchTerms, remedyText } from "./options.js";
 
-export function PlanPanel({ plan: { data, error, stale }, hasModel, onRemedy }) {
+export function PlanPanel({ plan: { data, error, stale }, hasModel, onRemedy, children }) {
   function content() {
     if (!hasModel) {
       return html`
@@ -27,6 +27,7 @@ export function PlanPanel({ plan: { data, error, stale }, hasModel, onRemedy }) 
           ${data && (stale ? html`<span class="spinner" />` : html`<${Verdict} plan=${data} />`)}
         </span>
       </header>
+      ${children}
       ${content()}
     </section>
   `;

@@ -119,7 +119,7 @@ export function Dialog({ title, kind = "", onClose, children }) {
   `;
 }
 
-export function Confirm({ title, action, onConfirm, onClose, children }) {
+export function Confirm({ title, action, kind = "danger", refusal = t("Keep it"), onConfirm, onClose, children }) {
   function confirm() {
     onClose();
     onConfirm();
@@ -128,8 +128,8 @@ export function Confirm({ title, action, onConfirm, onClose, children }) {
     <${Dialog} title=${title} onClose=${onClose}>
       <p class="dialog-body">${children}</p>
       <footer>
-        <${Button} autofocus onClick=${onClose}>${t("Keep it")}<//>
-        <${Button} kind="danger" onClick=${confirm}>${action}<//>
+        <${Button} autofocus onClick=${onClose}>${refusal}<//>
+        <${Button} kind=${kind} onClick=${confirm}>${action}<//>
       </footer>
     <//>
   `;

@@ -1,9 +1,10 @@
 // Asking for an API key.
 
 import { t } from "../lib/i18n.js";
+import { useStore } from "../lib/store.js";
 import { html, useState } from "../lib/ui.js";
 import { session } from "../server/api.js";
-import { noticeKeyless, signIn } from "../server/auth.js";
+import { noticeKeyless, noticeRenewal, signIn } from "../server/auth.js";
 import { useAction, usePoll } from "../server/requests.js";
 import { Button, Check, Field } from "./controls.js";
 import { Failure, Message, Notice } from "./displays.js";
@@ -14,7 +15,9 @@ export function SignIn() {
   const [key, setKey] = useState("");
   const [onThisDevice, setOnThisDevice] = useState(false);
   const { run, busy, error, clearError } = useAction();
+  const { key: oldKey, expiry } = useStore(session);
   usePoll(noticeKeyless, 5);
+  usePoll(noticeRenewal, 5);
   function type(text) {
     setKey(text);
     clearError();
@@ -31,8 +34,8 @@ export function SignIn() {
       <form class="card sign-in" onSubmit=${submit}>
         <${Brand} />
         <h1>${t("This server needs a key")}</h1>
-        ${session.state.key && !error && html`
-          <${Notice} tone="warning" text=${t("The key that you gave before no longer works.")} />
+        ${oldKey && !error && html`
+          <${Notice} tone="warning" text=${expiry?.message ?? t("The key that you gave before no longer works.")} />
         `}
         <${Secrets} />
         <${Field} label=${t("API key")} type="password" required autofocus value=${key} onChange=${type} />

@@ -1,5 +1,6 @@
 // The chat request that a conversation and its settings stand for.
 
+import { limitLabels } from "../keys/limits.js";
 import { countOrText, numberOrText } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { fieldOf, withLabels } from "../lib/terms.js";
@@ -89,7 +90,7 @@ export function explain(error, files) {
   const { code, status, param } = error;
   const reworded = () => lacksBoxes(error)
     ? t("This model is not known to write boxes, so Boxes is now off. If it does, give “Scale of boxes” in the settings, such as 1000, and turn Boxes on.")
-    : withLabels(error.message, settingLabels(), param).replace(
+    : withLabels(error.message, status === 429 ? limitLabels() : settingLabels(), param).replace(
         /(?:at )?(messages\[\d+\]\.content\[\d+\])(?:\.\w+)*/g,
         (whole, place) => (files.has(place) ? `“${files.get(place).name}”` : whole),
       );

@@ -4,11 +4,15 @@ import { t } from "../lib/i18n.js";
 import { translateTexts } from "../lib/phrases.js";
 import { recall, Store } from "../lib/store.js";
 
-/** `role` is "admin", "chat", "none" while a key is wanted, or null until the server has said. */
+/**
+ * `role` is "admin", "chat", "none" while a key is wanted, or null until the server has said.
+ * `expiry` is the server's refusal of `key`, where that has expired.
+ */
 export const session = new Store({
   key: recall("sessionStorage", "key") ?? recall("localStorage", "key"),
   needsKey: false,
   role: null,
+  expiry: null,
 });
 
 export const endpoint = new URL(".", location.href).href.slice(0, -1);
@@ -21,6 +25,8 @@ export class ApiError extends Error {
 }
 
 export const wasAborted = (error) => error.name === "AbortError";
+
+export const isExpiry = (error) => error.code === "expired_api_key";
 
 export const modelPath = (name, rest = "") => `v1/models/${encodeURIComponent(name)}${rest}`;
 
@@ -61,12 +67,14 @@ async function send(method, path, { body, signal, key = session.state.key }) {
     fetch(path, { method, headers, signal, body: body && JSON.stringify(body), cache: "no-store" }),
   );
   if (response.ok) return response;
-  if (response.status === 401 && key === session.state.key) session.set({ needsKey: true, role: "none" });
   const isJson = response.headers.get("content-type")?.includes("json");
   const error = isJson && (await overNetwork(response.json())).error;
-  if (error?.message) throw refusal(error, response.status);
-  const message = t("Something in front of the server answered HTTP {status}. Check any proxy.", response);
-  throw new ApiError(message, response.status, "proxy");
+  const fromProxy = t("Something in front of the server answered HTTP {status}. Check any proxy.", response);
+  const failure = error?.message ? refusal(error, response.status) : new ApiError(fromProxy, response.status, "proxy");
+  if (response.status === 401 && key === session.state.key) {
+    session.set({ needsKey: true, role: "none", expiry: isExpiry(failure) ? failure : null });
+  }
+  throw failure;
 }
 
 async function overNetwork(promise) {

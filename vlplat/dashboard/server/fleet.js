@@ -28,7 +28,8 @@ export const isComing = (model) =>
   ["CREATING", "LOADING", "READY"].includes(model.status) && model.ready_replicas < model.replicas;
 
 /** It changes when memory is taken or freed, and so when what was said of free memory may no longer hold. */
-export const occupancy = (models) => JSON.stringify(models?.map(({ id, status, replicas }) => [id, status, replicas]));
+export const occupancy = (models) =>
+  JSON.stringify(models?.map(({ id, status, replicas, source, update }) => [id, status, replicas, source, !update]));
 
 export async function refreshFleet(signal) {
   const askedAt = performance.now();

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from vlplat.gateway.access import Requires
 from vlplat.gateway.validation import Body, read_body
-from vlplat.protocol.launch import flag_of
+from vlplat.protocol.launch import OF_A_CHECKPOINT, flag_of
 from vlplat.protocol.models import LaunchOptions
 from vlplat.protocol.reading.markdown import page_markdown
 
@@ -73,5 +73,5 @@ def _files() -> dict[str, bytes]:
     paths = (path for path in _FOLDER.rglob("*") if path.suffix in _TYPES)
     files = {path.relative_to(_FOLDER).as_posix(): path.read_bytes() for path in paths}
     options = LaunchOptions.model_json_schema()["properties"]
-    schemas = {name: schema | {"flag": flag_of(name)} for name, schema in options.items()}
+    schemas = {name: schema | {"flag": flag_of(name), "ofCheckpoint": name in OF_A_CHECKPOINT} for name, schema in options.items()}
     return files | {"launch-options.js": f"export default {json.dumps(schemas)};".encode()}
