@@ -53,6 +53,7 @@ class Tab:
         )
         self.draft = page.get_by_label("Message", exact=True)
         self.answers = page.locator(".answer")
+        self.dialog = page.get_by_role("dialog")
         self.alert = page.get_by_role("alert")
 
     def open(self, name):
@@ -70,6 +71,23 @@ class Tab:
 
     def section(self, name):
         return self.page.get_by_role("region", name=name, exact=True)
+
+    def row(self, text):
+        return self.page.get_by_role("row").filter(has_text=text)
+
+    def sign_in(self, key):
+        self.field("API key").fill(key)
+        self.page.keyboard.press("Enter")
+        return self
+
+    def fits_a_phone(self):
+        """Whether nothing runs off the side of a narrow screen."""
+        size = self.page.viewport_size
+        self.page.set_viewport_size({"width": 340, "height": 640})
+        parts = self.page.locator("main, .sidebar nav a, dialog, .listing .scrolls")
+        fits = parts.evaluate_all("all => all.every(own => own.scrollWidth <= own.clientWidth)")
+        self.page.set_viewport_size(size)
+        return fits
 
     def start_launch(self, source, name, backend=None):
         self.button("Launch a model").click()
