@@ -45,7 +45,9 @@ def test_limits_are_given_shown_changed_and_lifted(new_tab, site):
     expect(tab.field("Requests a minute")).to_have_attribute("aria-invalid", "true")
     tab.field("Requests a minute").fill("60")
     tab.page.keyboard.press("Enter")
-    expect(row := tab.row("猫 shop")).to_contain_text(f"60 requests/min200,000 tokens/minOnly later, {MARKUP}Expires")
+    expect(row := tab.row("猫 shop")).to_contain_text(
+        f"60 requests/min200,000 tokens/minOnly later, {MARKUP}Expires"
+    )
     made = limits_of(site, "猫 shop")
     assert made["models"] == ["later", MARKUP]
     expect(tab.field("Requests a minute")).to_be_empty()

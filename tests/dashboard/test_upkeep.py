@@ -1,4 +1,4 @@
-"""Updating a model, draining a worker and deleting a download."""
+"""Updating a model, draining a worker, deleting a download and applying a file."""
 
 import re
 
@@ -13,13 +13,15 @@ from tests.support.hubs import hub
 
 pytestmark = pytest.mark.slow
 
+ANYWHERE = {"on": ["cpu", "cuda"]}
 HELLO = {"role": "user", "content": "Hello."}
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
+def gpu_site(tmp_path_factory):
     """It has one GPU of 24 GiB, and a hub whose models take 8 MiB."""
-    folder, home = weightless.install(tmp_path_factory.mktemp("checkpoint")), tmp_path_factory.mktemp("upkeep")
+    folder = weightless.install(tmp_path_factory.mktemp("checkpoint"), **ANYWHERE)
+    home = tmp_path_factory.mktemp("upkeep")
     (folder / "model.safetensors").write_bytes(bytes(8 * 2**20))
     for name in ("tokenizer.json", "preprocessor_config.json"):
         (folder / name).write_text(f'"{name}"')
@@ -28,29 +30,46 @@ def site(tmp_path_factory):
         yield site
 
 
+@pytest.fixture
+def site(gpu_site):
+    yield gpu_site
+    for model in gpu_site.http.get("/v1/models").json()["data"]:
+        gpu_site.http.delete(f"/v1/models/{model['id']}")
+
+
 def described(site, name):
     return site.http.get(f"/v1/models/{name}").json()
 
 
-def update(tab, name, source):
-    tab.button("Update", tab.card(name)).click()
-    tab.field("Model").fill(str(source))
-    tab.button("Update", tab.dialog).click()
-
-
 def test_update_keeps_options_and_a_failed_or_cancelled_one_keeps_the_old_model(new_tab, site, tmp_path):
-    kept = {"backend": "scripted", "kv_cache": 64 * 2**20, "aliases": ["one", "two"], "system": "Be\r\nbrief. "}
-    site.launch(old := site.home / "plugin", MARKUP, **kept, max_queue=9, trust_remote_code=True)
+    kept = {
+        "backend": "scripted",
+        "kv_cache": 64 * 2**20,
+        "aliases": ["one", "two"],
+        "system": "Be\r\nbrief. ",
+    }
+    site.launch(
+        old := weightless.install(tmp_path / "old", **ANYWHERE),
+        MARKUP,
+        **kept,
+        max_queue=9,
+        trust_remote_code=True,
+    )
     before = described(site, MARKUP)["options"]
     tab = new_tab(site).open("models")
     card = tab.card(MARKUP)
 
     tab.button("Update", card).click()
-    for label, text in {"Model": str(old), "Name": MARKUP, "KV cache": "64MiB", "Other names": "one\ntwo"}.items():
+    for label, text in {
+        "Model": str(old),
+        "Name": MARKUP,
+        "KV cache": "64MiB",
+        "Other names": "one\ntwo",
+    }.items():
         expect(tab.field(label)).to_have_value(text)
     expect(tab.field("Trust the checkpoint's own Python")).to_be_checked()
     assert tab.fits_a_phone()
-    tab.field("Model").fill(str(weightless.install(tmp_path / "broken", crash=True)))
+    tab.field("Model").fill(str(weightless.install(tmp_path / "broken", crash=True, **ANYWHERE)))
     expect(tab.dialog).to_contain_text("for the old checkpoint: “Trust the checkpoint's own Python”")
     tab.field("Longest queue").clear()
     tab.button("Update", tab.dialog).click()
@@ -61,7 +80,7 @@ def test_update_keeps_options_and_a_failed_or_cancelled_one_keeps_the_old_model(
     tab.page.reload()
     tab.button("Change and retry").click()
     expect(tab.field("Longest queue")).to_be_empty()
-    tab.field("Model").fill(str(new := weightless.install(tmp_path / "new")))
+    tab.field("Model").fill(str(new := weightless.install(tmp_path / "new", **ANYWHERE)))
     tab.field("Replicas").last.fill("2")
     tab.page.keyboard.press("Enter")
     expect(card.locator(".model-name p")).to_have_text(str(new))
@@ -77,11 +96,10 @@ def test_update_keeps_options_and_a_failed_or_cancelled_one_keeps_the_old_model(
     expect(card.locator(".update")).to_have_count(0)
     assert (described(site, MARKUP)["source"], described(site, MARKUP)["update"]) == (str(new), None)
     assert site.chat(MARKUP, HELLO).is_success
-    site.http.delete(f"/v1/models/{MARKUP}")
 
 
 def test_update_that_does_not_fit_beside_the_old_model_is_retried_in_its_place(new_tab, site, tmp_path):
-    old, new = (weightless.install(tmp_path / name, weights=7 * GIB, on=["cuda"]) for name in ("old", "new"))
+    old, new = (weightless.install(tmp_path / name, weights=7 * GIB, **ANYWHERE) for name in ("old", "new"))
     site.launch(old, "large", backend="scripted", devices="cuda:0")
     tab = new_tab(site).open("models")
     card = tab.card("large")
@@ -89,7 +107,9 @@ def test_update_that_does_not_fit_beside_the_old_model_is_retried_in_its_place(n
     tab.field("Model").fill(str(new))
     expect(tab.section("Memory plan")).to_contain_text("tick “Stop old replicas first”")
     tab.button("Update", tab.dialog).click()
-    expect(card.get_by_role("alert")).to_contain_text(re.compile("do not both fit.*“Stop old replicas first”"))
+    expect(card.get_by_role("alert")).to_contain_text(
+        re.compile("do not both fit.*“Stop old replicas first”")
+    )
 
     tab.button("Retry, stopping the old first").click()
     expect(tab.field("Stop old replicas first")).to_be_checked()
@@ -97,13 +117,14 @@ def test_update_that_does_not_fit_beside_the_old_model_is_retried_in_its_place(n
     expect(card.locator(".model-name p")).to_have_text(str(new))
     expect(card.locator(".update")).to_have_count(0)
     assert site.chat("large", HELLO).is_success
-    site.http.delete("/v1/models/large")
 
 
 def test_download_is_deleted_only_once_nothing_uses_it(new_tab, site):
     site.launch("acme/tiny", MARKUP, backend="scripted")
     tab = new_tab(site).open("models")
-    expect(row := tab.row("acme/tiny")).to_contain_text(re.compile(rf"8\.0 MiB.*In use by {re.escape(MARKUP)}"))
+    expect(row := tab.row("acme/tiny")).to_contain_text(
+        re.compile(rf"8\.0 MiB.*In use by {re.escape(MARKUP)}")
+    )
     expect(tab.button("Delete", row)).to_be_disabled()
     assert tab.fits_a_phone()
 
@@ -120,6 +141,51 @@ def test_download_is_deleted_only_once_nothing_uses_it(new_tab, site):
     expect(tab.section("Downloads")).to_contain_text("Deleted acme/tiny, which freed 8.0 MiB.")
     expect(row).to_have_count(0)
     assert not folder.exists()
+
+
+def test_file_is_exported_and_applied_only_as_its_changes_were_shown(new_tab, site, tmp_path):
+    def names():
+        return sorted(model["id"] for model in site.http.get("/v1/models").json()["data"])
+
+    def choose(data):
+        file = {"name": "team.yaml", "mimeType": "text/plain", "buffer": data}
+        tab.dialog.locator("input[type=file]").set_input_files(file)
+
+    site.launch(folder := weightless.install(tmp_path, **ANYWHERE), "猫", backend="scripted")
+    tab = new_tab(site).open("models")
+    with tab.page.expect_download() as download:
+        tab.button("Export").click()
+    assert (text := download.value.path().read_text("utf-8")) == site.http.get("/v1/export").text
+
+    tab.button("Apply a file").click()
+    changes = tab.section("Changes")
+    choose(text.encode("gbk"))
+    expect(changes).to_contain_text("team.yaml is not UTF-8")
+    for encoding in ("utf-16", "utf-8-sig"):
+        tab.field("YAML").clear()
+        choose(text.replace("\n", "\r\n").encode(encoding))
+        expect(tab.field("YAML")).to_have_value(text)
+    tab.button("Show the changes").click()
+    expect(changes).to_contain_text("Nothing to change.")
+
+    text += f"  {MARKUP}:\n    model: {folder}\n    backend: scripted\n"
+    tab.field("YAML").fill(text + "    contxt: 64\n")
+    tab.button("Show the changes").click()
+    expect(changes.get_by_role("alert")).to_contain_text(f"Line {len(text.splitlines()) + 1}:")
+    assert tab.page.evaluate("getSelection().toString()") == "    contxt: 64"
+
+    tab.field("YAML").fill(text)
+    tab.field("Terminate models that it does not name").check()
+    tab.button("Show the changes").click()
+    expect(changes).to_contain_text(f"+ {MARKUP}: launch")
+    assert tab.fits_a_phone()
+    site.launch(folder, "late", backend="scripted")
+    tab.button("Apply the changes").click()
+    expect(changes).to_contain_text(re.compile("changed meanwhile.*- late: terminate", re.S))
+    assert names() == ["late", "猫"]
+    tab.button("Apply the changes").click()
+    expect(tab.section("Running")).to_contain_text(f"The file was applied, and changed {MARKUP}, late.")
+    assert names() == [MARKUP, "猫"]
 
 
 def test_drain_is_refused_held_up_finished_and_undone(new_tab, tmp_path):
