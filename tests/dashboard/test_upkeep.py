@@ -151,11 +151,12 @@ def test_file_is_exported_and_applied_only_as_its_changes_were_shown(new_tab, si
         file = {"name": "team.yaml", "mimeType": "text/plain", "buffer": data}
         tab.dialog.locator("input[type=file]").set_input_files(file)
 
-    site.launch(folder := weightless.install(tmp_path, **ANYWHERE), "猫", backend="scripted")
+    site.launch(folder := weightless.install(tmp_path, **ANYWHERE), "模型", backend="scripted")
     tab = new_tab(site).open("models")
     with tab.page.expect_download() as download:
         tab.button("Export").click()
-    assert (text := download.value.path().read_text("utf-8")) == site.http.get("/v1/export").text
+    text = download.value.path().read_text("utf-8")
+    assert text == site.http.get("/v1/export").text
 
     tab.button("Apply a file").click()
     changes = tab.section("Changes")
@@ -182,10 +183,10 @@ def test_file_is_exported_and_applied_only_as_its_changes_were_shown(new_tab, si
     site.launch(folder, "late", backend="scripted")
     tab.button("Apply the changes").click()
     expect(changes).to_contain_text(re.compile("changed meanwhile.*- late: terminate", re.S))
-    assert names() == ["late", "猫"]
+    assert names() == ["late", "模型"]
     tab.button("Apply the changes").click()
     expect(tab.section("Running")).to_contain_text(f"The file was applied, and changed {MARKUP}, late.")
-    assert names() == [MARKUP, "猫"]
+    assert names() == [MARKUP, "模型"]
 
 
 def test_drain_is_refused_held_up_finished_and_undone(new_tab, tmp_path):
