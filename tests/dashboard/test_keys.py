@@ -77,8 +77,11 @@ def test_limits_are_given_shown_changed_and_lifted(new_tab, site):
 
 
 def test_playground_says_why_a_key_is_refused_and_goes_on_once_it_is_renewed(new_tab, site):
-    key = make_key(site, "guest", rpm=1, models=["ann"])
-    guest = new_tab(site).open("playground").sign_in(key)
+    key = make_key(site, "guest", models=["ann"])
+    guest = new_tab(site).open("playground")
+    with guest.page.expect_response("**/v1/chat/count"):  # whether it writes boxes, which costs a request
+        guest.sign_in(key)
+    site.http.patch("/v1/keys/guest", json={"rpm": 1})
     expect(guest.field("Model").locator("option")).to_have_text(["ann"])
     assert guest.ask("Hello.") == "ann sees nothing after nobody"
     guest.send("Again.")
@@ -104,6 +107,21 @@ def test_playground_says_why_a_key_is_refused_and_goes_on_once_it_is_renewed(new
     expect(guest.field("API key")).to_be_visible()
     guest.page.reload()
     expect(guest.page.get_by_text("The key guest expired at")).to_be_visible()
+
+
+def test_reading_a_page_costs_a_key_one_open_request(new_tab, site):
+    tab = new_tab(site).open("playground").sign_in(make_key(site, "reader"))
+    tab.field("Model").select_option("ann")
+    tab.attach(picture("red"))
+    tab.button("Read").click()
+    expect(tab.dialog.locator(".markdown")).to_contain_text("ann sees red")
+    site.http.patch("/v1/keys/reader", json={"concurrency": 1})
+    tab.field("Prompt for reading").fill("Describe this picture in great detail, in ten paragraphs.")
+    tab.button("Read again").click()
+    expect(tab.dialog.locator(".markdown")).to_contain_text("On. " * 150)
+    assert 429 not in [status for _, status in tab.refusals]
+    tab.page.close()
+    eventually(lambda: site.http.get("/v1/usage?key=reader").json()["data"][0]["requests"] == 2)
 
 
 def test_usage_is_the_servers_and_a_chat_key_sees_its_own(new_tab, site):

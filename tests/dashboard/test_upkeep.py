@@ -105,7 +105,7 @@ def test_update_that_does_not_fit_beside_the_old_model_is_retried_in_its_place(n
     card = tab.card("large")
     tab.button("Update", card).click()
     tab.field("Model").fill(str(new))
-    expect(tab.section("Memory plan")).to_contain_text("tick “Stop old replicas first”")
+    expect(tab.dialog).to_contain_text("tick “Stop old replicas first”")
     tab.button("Update", tab.dialog).click()
     expect(card.get_by_role("alert")).to_contain_text(
         re.compile("do not both fit.*“Stop old replicas first”")

@@ -44,6 +44,7 @@ class Requires:
     takes_password: bool = False  # as a browser sends a key; on an API route, another site could use that
     asks_for_key: bool = False  # a page that must load without one
     allows_owner: bool = False  # whoever can read the server's home needs no key
+    is_limited: bool = True  # by a key's rates, where it is a POST that a chat key may send
 
     def __call__(self, endpoint: Endpoint) -> Endpoint:
         vars(endpoint)["requires"] = self

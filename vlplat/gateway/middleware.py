@@ -103,4 +103,4 @@ class RequestMiddleware:
 
 
 def _is_inference(requires: Requires, scope: Scope) -> bool:
-    return requires.role == "chat" and scope["method"] == "POST"
+    return requires.role == "chat" and scope["method"] == "POST" and requires.is_limited

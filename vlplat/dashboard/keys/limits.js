@@ -43,8 +43,8 @@ export function limitsBody(form, before = NO_LIMITS) {
   return Object.fromEntries(changed.map((name) => [name, valueOf(name)]));
 }
 
-/** `expiry` has more properties for that field. An admin key cannot be kept to some models. */
-export function LimitFields({ form, role, error, expiry, onChange }) {
+/** `expiry` has more properties for that field, and `children` follow it. An admin key cannot be kept to some models. */
+export function LimitFields({ form, role, error, expiry, onChange, children }) {
   const { models } = useStore(fleet);
   const field = (name, rest) => html`
     <${Field} label=${limitLabels()[name]} value=${form[name]} aria-invalid=${fieldOf(error?.param, limitLabels()) === name}
@@ -59,6 +59,7 @@ export function LimitFields({ form, role, error, expiry, onChange }) {
     <div class="fields">
       ${COUNTS.map((name) => field(name, { placeholder: t("No limit"), inputmode: "numeric" }))}
       ${field("expires", { placeholder: t("Never, or 30d"), suggestions: ["12h", "7d", "30d", "90d"], ...expiry })}
+      ${children}
       ${role === "chat" && field("models", { wide: true, rows: 2, placeholder: t("Any model"), hint: t("One on each line.") })}
       ${role === "chat" && models?.length > 0 && html`
         <div class="actions wide" role="group" aria-label=${t("Running")}>
@@ -101,8 +102,9 @@ export function LimitsDialog({ apiKey: key, isOwn, onSaved, onClose }) {
       <form onSubmit=${save}>
         <div class="dialog-body stack">
           ${isOwn && html`<p class="muted">${t("It is the key that you are signed in with.")}</p>`}
-          <${LimitFields} form=${form} role=${key.role} error=${error} expiry=${expiry} onChange=${change} />
-          ${expiry && html`<${Check} label=${t("Never expire")} checked=${isEndless} onChange=${setEndless} />`}
+          <${LimitFields} form=${form} role=${key.role} error=${error} expiry=${expiry} onChange=${change}>
+            ${expiry && html`<${Check} label=${t("Never expire")} checked=${isEndless} onChange=${setEndless} />`}
+          <//>
         </div>
         <footer>
           <${Failure} error=${error} reword=${inLimitTerms} />

@@ -426,7 +426,7 @@ export default {
   "Cancel the update": "取消更新",
   "Cleared, as they were for the old checkpoint: {labels}.": "以下选项属于旧模型，已清除：{labels}。",
   "Each new replica loads beside an old one, which answers until then. If it fails, the old one stays.": "每个新副本加载时，旧副本继续应答。新副本失败则保留旧副本。",
-  "It may fit in an old replica's place. For that, tick “{label}”.": "腾出旧副本的内存后也许放得下。为此请勾选“{label}”。",
+  "Beside the old replicas it is {size} short. To try it in their place, tick “{label}”.": "与旧副本并存时还差 {size}。要腾出旧副本的内存再试，请勾选“{label}”。",
   "New replicas ready: {done} of {total}": "已就绪的新副本：{done} / {total}",
   "Retry, stopping the old first": "先停止旧副本再重试",
   "Stop old replicas first": "先停止旧副本",

@@ -1,5 +1,6 @@
 // The update dialog: the launch form, filled in with what runs.
 
+import { size } from "../lib/format.js";
 import { t } from "../lib/i18n.js";
 import { useStore } from "../lib/store.js";
 import { html, useState } from "../lib/ui.js";
@@ -66,13 +67,15 @@ export function UpdateDialog({ model, start, onClose }) {
                 ? t("This plan leaves out the memory that an old replica frees. The server checks that the new one fits before it stops any. With one replica, requests wait meanwhile.")
                 : t("Each new replica loads beside an old one, which answers until then. If it fails, the old one stays.")}
             </p>
-            ${plan.data?.fits === false && plan.data.short_bytes > 0 && !stopsFirst && html`
-              <${Notice} tone="warning"
-                text=${t("It may fit in an old replica's place. For that, tick “{label}”.", { label: stopFirstLabel() })} />
-            `}
           <//>
         </div>
         <footer>
+          ${!plan.stale && plan.data?.short_bytes > 0 && !stopsFirst && html`
+            <${Notice} tone="warning" text=${t("Beside the old replicas it is {size} short. To try it in their place, tick “{label}”.", {
+              size: size(plan.data.short_bytes),
+              label: stopFirstLabel(),
+            })} />
+          `}
           ${labels && html`<${Notice} text=${t("Cleared, as they were for the old checkpoint: {labels}.", { labels })} />`}
           <${Failure} error=${updating.error} reword=${inLaunchTerms} />
           <${Check} label=${stopFirstLabel()} checked=${stopsFirst} onChange=${(value) => change({ stop_first: value })} />

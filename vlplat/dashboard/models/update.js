@@ -33,7 +33,7 @@ function Followed({ model, edits, onRetry }) {
     if (outcome === "ready") forgetUpdate(model);
   }, [outcome]);
 
-  if (outcome === "failed") {
+  if (outcome === "failed" && !cancelling.busy) {
     const needsRoom = data.error.includes("--stop-first") && !edits.stop_first;
     return html`
       <div class="update">

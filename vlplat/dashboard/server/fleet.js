@@ -24,6 +24,9 @@ export const canChat = (model) => canAnswer(model) && model.model_ability.includ
 export const hasCheapLogprobs = (name) =>
   fleet.state.models.some(({ id, backend, supports }) => id === name && backend !== "llamacpp" && supports?.includes("logprobs"));
 
+/** It changes when the name comes to stand for another checkpoint, by a launch or an update. */
+export const versionOf = ({ created, source, commit, family }) => JSON.stringify([created, source, commit, family]);
+
 export const isComing = (model) =>
   ["CREATING", "LOADING", "READY"].includes(model.status) && model.ready_replicas < model.replicas;
 

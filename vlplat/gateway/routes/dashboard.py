@@ -49,7 +49,7 @@ def dashboard_routes() -> APIRouter:
         return _respond(request, name)
 
     @routes.post("/dashboard/markdown")
-    @Requires("chat")
+    @Requires("chat", is_limited=False)  # it is called again and again while one answer streams
     async def markdown(request: Request) -> Response:
         """So that the playground shows what `vlplat read` would write."""
         text = await asyncio.to_thread(page_markdown, (await read_body(request, PageAnswer)).text)
@@ -73,5 +73,8 @@ def _files() -> dict[str, bytes]:
     paths = (path for path in _FOLDER.rglob("*") if path.suffix in _TYPES)
     files = {path.relative_to(_FOLDER).as_posix(): path.read_bytes() for path in paths}
     options = LaunchOptions.model_json_schema()["properties"]
-    schemas = {name: schema | {"flag": flag_of(name), "ofCheckpoint": name in OF_A_CHECKPOINT} for name, schema in options.items()}
+    schemas = {
+        name: schema | {"flag": flag_of(name), "ofCheckpoint": name in OF_A_CHECKPOINT}
+        for name, schema in options.items()
+    }
     return files | {"launch-options.js": f"export default {json.dumps(schemas)};".encode()}

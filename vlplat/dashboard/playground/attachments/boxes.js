@@ -2,7 +2,7 @@
 
 import { recall, remember, useStore } from "../../lib/store.js";
 import { call } from "../../server/api.js";
-import { fleet } from "../../server/fleet.js";
+import { fleet, versionOf } from "../../server/fleet.js";
 import { useSettled } from "../../server/requests.js";
 import { lacksBoxes } from "../request.js";
 
@@ -13,15 +13,16 @@ export function useWritesBoxes(names) {
   const { data, stale } = useSettled(
     (signal) => Promise.all(chosen.map((model) => model && writesBoxes(model, signal))),
     0,
-    [JSON.stringify(chosen.map((model) => [model?.id, model?.created, model?.status]))],
+    [JSON.stringify(chosen.map((model) => model && [model.id, versionOf(model), model.status]))],
   );
   return !stale && Boolean(data?.every(Boolean));
 }
 
-async function writesBoxes({ id, created, status }, signal) {
+async function writesBoxes(model, signal) {
+  const [{ id, status }, version] = [model, versionOf(model)];
   const name = `boxes.${id}`;
   const known = recall("localStorage", name);
-  if (known?.created === created) return known.writes;
+  if (known?.version === version) return known.writes;
   if (status !== "READY") return false; // asking would load an idle model
   const canvas = Object.assign(document.createElement("canvas"), { width: 64, height: 64 });
   const content = [{ type: "image_url", image_url: { url: canvas.toDataURL(), detail: "low" } }];
@@ -33,6 +34,6 @@ async function writesBoxes({ id, created, status }, signal) {
     if (!lacksBoxes(error)) throw error;
     writes = false;
   }
-  remember("localStorage", name, { created, writes });
+  remember("localStorage", name, { version, writes });
   return writes;
 }

@@ -2,7 +2,7 @@
 
 import { useStore } from "../../lib/store.js";
 import { call } from "../../server/api.js";
-import { canAnswer, fleet } from "../../server/fleet.js";
+import { canAnswer, fleet, versionOf } from "../../server/fleet.js";
 import { useSettled } from "../../server/requests.js";
 import { blamedFile, chatRequest, DEFAULT_SETTINGS, explain } from "../request.js";
 import { keepPages, pagesOf } from "./files.js";
@@ -17,7 +17,7 @@ export function useCosts({ models, turns, files, settings }) {
     (signal) =>
       Promise.all(models.map((model, side) => countFor({ model, side, turns, settings: own }, files, signal))),
     0.2,
-    [models, turns, files, system, detail, budget, running.map((model) => model.created).join(), history?.join()],
+    [models, turns, files, system, detail, budget, running.map(versionOf).join(), history?.join()],
   );
 }
 
