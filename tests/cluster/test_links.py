@@ -86,6 +86,12 @@ def test_replica_of_a_worker_that_the_supervisor_has_lost_answers_while_there_is
     assert one.ready(1) == pids
 
 
+def test_scaling_outlasts_a_forgotten_connection_to_the_worker(one):
+    launch(one)
+    with one.fault("supervisor-worker", "forget", *one.workers):
+        assert one.site.http.patch("/v1/models/m", json={"replicas": 2}).json()["ready_replicas"] == 2
+
+
 def test_upload_that_outlasts_the_timeouts_on_a_slow_link_is_sent_once(one):
     launch(one)
     [worker], before = one.workers, sum(one.taken().values())

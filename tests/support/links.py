@@ -205,7 +205,7 @@ def run_case(cluster, link, fault, order="none", seed=0, seconds=PAST_EVERY_TIME
     wanted |= {"scale": {"m": 4}, "launch": {"other": 2}}.get(order, {})
     give = {
         "none": lambda: None,
-        "scale": lambda: cluster.site.run("scale", "m", 4),
+        "scale": lambda: _scale(cluster, 4),
         "launch": lambda: cluster.launch("other", replicas=2),
         "terminate": lambda: cluster.site.http.delete("/v1/models/other").raise_for_status(),
     }[order]
@@ -220,10 +220,24 @@ def run_case(cluster, link, fault, order="none", seed=0, seconds=PAST_EVERY_TIME
     eventually(lambda: not any(replica["stats"].get("open", 1) for replica in cluster.replicas()), 30)
     _use_every_replica(cluster)
     if order == "scale":
-        cluster.site.run("scale", "m", 2)
+        _scale(cluster, 2)
     if order == "launch":
         cluster.site.http.delete("/v1/models/other")
     return clients
+
+
+def _scale(cluster, count):
+    """It is refused, and changes nothing, while a worker that has the folder cannot be asked about it."""
+    before = cluster.site.http.get("/v1/models/m").json()["replicas"]
+
+    def is_taken():
+        if not (reply := cluster.site.http.patch("/v1/models/m", json={"replicas": count})).is_success:
+            assert (reply.status_code, reply.json()["error"]["code"]) == (503, "no_worker"), reply.text
+            assert cluster.site.http.get("/v1/models/m").json()["replicas"] == before
+            time.sleep(1)
+        return reply.is_success
+
+    eventually(is_taken, PATIENCE)
 
 
 def _use_every_replica(cluster):

@@ -336,9 +336,15 @@ class Supervisor:
         """Each worker is asked, since each has its own copy of a folder."""
         if Path(model.launch.source).is_absolute():
             workers = {replica.worker for replica in model.replicas.values() if replica.reported}
-            calls = (self._call(worker, Worker.changed_files, model.launch.id) for worker in workers)
+            calls = (self._changed_files(worker, model.launch.id) for worker in workers)
             if changed := sorted({name for names in await asyncio.gather(*calls) for name in names}):
                 raise conflicts.changed_files(model.launch.name, changed)
+
+    async def _changed_files(self, worker: str, launch_id: str) -> list[str]:
+        with suppress(VlplatError):  # an idle connection may have been forgotten, and the next is a new one
+            return await self._call(worker, Worker.changed_files, launch_id)
+        is_known = worker in self._reconciler.workers
+        return await self._call(worker, Worker.changed_files, launch_id) if is_known else []
 
     def _publish_keys(self) -> None:
         self._publisher.set_keys(self._keyring.by_hash(), self._keyring.has_lost_keys)
