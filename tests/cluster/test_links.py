@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support import weightless
@@ -39,6 +40,11 @@ def one(shared):
 def launch(cluster, name="m", **options):
     cluster.launch(name, **options)
     eventually(lambda: cluster.far.chat(name, user("Hi"), max_tokens=1).is_success)
+
+
+def listening(cluster, name):
+    sockets = (own for pid in cluster.ready(3, name) for own in psutil.Process(pid).net_connections("tcp"))
+    return {f"{cluster.workers[0].advertised}:{own.laddr.port}" for own in sockets if own.status == "LISTEN"}
 
 
 def reset_as_it_goes(worker, stream, times):
@@ -108,11 +114,11 @@ def test_upload_that_outlasts_the_timeouts_on_a_slow_link_is_sent_once(one):
 
 def test_old_address_never_leads_to_the_model_that_has_its_port_now(one):
     launch(one, replicas=3)  # with the worker, they fill the range
-    addresses = {replica["address"] for replica in one.replicas()}
+    addresses = listening(one, "m")
     with ThreadPoolExecutor(1) as pool, one.fault("gateway-supervisor", "freeze-both", *one.workers):
         one.site.http.delete("/v1/models/m")
         one.launch("other", replicas=3)
-        assert {replica["address"] for replica in one.replicas("other")} == addresses
+        assert listening(one, "other") == addresses
         asking = pool.submit(one.far.chat, "m", user("Hi"))
         log = one.far.home / "process.log"
         eventually(lambda: any(f"nothing listens at {own}" in log.read_text() for own in addresses), PATIENCE)
