@@ -6,14 +6,14 @@
 # driver. torch brings CUDA's libraries and the host its driver, so both images have the same base.
 ARG BASE=debian:trixie-slim
 
-FROM ${BASE} AS python
+FROM ${BASE} AS base
 # python3-venv also builds the environments of the remote-code and vllm backends.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates curl libgomp1 python3 python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 
-FROM python AS build
+FROM base AS build
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
@@ -34,7 +34,7 @@ COPY . .
 RUN python vlplat/backends/native/cpu/build.py && uv build --wheel --out-dir /wheel
 
 
-FROM python
+FROM base
 ARG TORCH=cuda
 # Triton builds a small C extension when a model first runs on a GPU.
 RUN if [ "$TORCH" != cpu ]; then \
