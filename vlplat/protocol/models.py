@@ -141,6 +141,8 @@ class Launch:
     source: str  # an absolute folder, or a hub id
     options: LaunchOptions
     id: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)  # a name can be used again
+    # Of an update: the commits that run, by source, to keep to if a hub cannot be asked for newer ones.
+    running_commits: dict[str, str] = field(default_factory=dict, compare=False)
 
     def updated(self, source: str, options: LaunchOptions) -> "Launch":
         return Launch(self.name, source, options, f"{lineage_of(self.id)}.{uuid.uuid4().hex[:12]}")

@@ -38,6 +38,10 @@ class Rollouts:
         async with self._writer.locked():
             model = self._reconciler.find(name)
             launch, dropped = updated_launch(model.launch, source, request)
+            commits = dict(model.part_commits)
+            if model.commit and launch.options.revision == model.launch.options.revision:
+                commits[model.launch.source] = model.commit
+            launch = replace(launch, running_commits=commits)
             target = Deployment(launch, model.created, request.replicas or model.wanted)
             if update := self._reconciler.check_update(model, PendingUpdate(target, request.stop_first)):
                 await self._writer.save(name, replace(model, update=update, update_error=None))

@@ -165,9 +165,9 @@ class ReplicaProcess:
 
         async def look(ref: HubRef) -> Snapshot:
             local = await asyncio.to_thread(find_local, ref, options.trust_remote_code)
-            found = (
-                await find_newest(ref, local, self._notices.append) if local and self._replacing else local
-            )
+            found, running = local, self._launch.running_commits.get(ref.source)
+            if local and self._replacing:
+                found = await find_newest(ref, local, running, self._notices.append)
             if local and found is local:
                 return local
             previews.append(found or await obtain_preview(ref))
@@ -187,8 +187,7 @@ class ReplicaProcess:
             refusal = room.refusal
             if refusal and not was_loading and not self._context.reservations.is_loading:
                 raise launch_error(refusal)
-        is_newest = bool(self._replacing and not self._ref.commit)
-        ref = replace(self._ref, commit=seen.named.commit, is_newest=is_newest)
+        ref = replace(self._ref, commit=seen.named.commit, is_newest=bool(self._replacing))
         return (await obtain_parts(ref, options, self._on_download, seen.commits)).parts
 
     async def _load(self, parts: Parts, process: WatchedProcess) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -45,13 +46,19 @@ async def obtain_preview(ref: HubRef) -> Snapshot:
     return await _ask_hub(downloader.PREVIEW, ref, lambda *_: None)
 
 
-async def find_newest(ref: HubRef, local: Snapshot, note: Callable[[str], None]) -> Snapshot:
-    """`local`, or a preview where the hub has moved on since that was downloaded."""
+async def find_newest(
+    ref: HubRef, local: Snapshot, running: str | None, note: Callable[[str], None]
+) -> Snapshot:
+    """What is on disk, or a preview where the hub has moved on. `running` is the commit that is served."""
     if ref.commit or Path(ref.source).is_absolute() or (local.commit and ref.revision == local.commit):
         return local
     try:
         newest = await obtain_preview(ref)
     except VlplatError as error:
+        if running and running != local.commit:  # this machine's branch may be behind what runs
+            if (kept := await asyncio.to_thread(find_local, replace(ref, commit=running))) is None:
+                raise
+            local = kept
         note(f"The hub could not be asked for a newer {ref.source}, so the downloaded one is used. {error}")
         return local
     return local if newest.commit == local.commit else newest
