@@ -269,12 +269,12 @@ class Routes(DeploymentRoutes[IsAsync], RolloutRoutes[IsAsync]):
         return self._fetch(list[KeyInfo], "GET", "/v1/keys")
 
     @call
-    def create_key(self, name: str, role: KeyRole = "chat", **limits: Any) -> Steps[NewKey]:
+    def create_key(self, /, name: str, role: KeyRole = "chat", **limits: Any) -> Steps[NewKey]:
         """Only this result holds the secret. The limits are rpm, tpm, concurrency, models and expires."""
         return self._fetch(NewKey, "POST", "/v1/keys", {"name": name, "role": role} | limits)
 
     @call
-    def update_key(self, name: str, **limits: Any) -> Steps[KeyInfo]:
+    def update_key(self, /, name: str, **limits: Any) -> Steps[KeyInfo]:
         """Change the limits that are given. None lifts one."""
         return self._fetch(KeyInfo, "PATCH", _key_path(name), limits)
 
