@@ -43,8 +43,17 @@ def test_released_format_opens_whole(tmp_path, dump):
     assert opened.requires_keys() == (dump.stem != "state-1")
     assert opened.workers() == {"host-0"}
     if dump.stem != "state-1":
-        assert list(opened.keys()) == [hash_key(b"vlplat-key-" + b"a" * 43)]
-        assert Keyring(opened).describe() == [KeyInfo(name="猫", role="admin", created=9, ends_with="aaaa")]
+        keys = {"a": KeyInfo(name="猫", role="admin", created=9, ends_with="aaaa")}
+        if dump.stem >= "state-7":
+            limits = {"rpm": 6, "tpm": 7000, "concurrency": 8, "models": ["猫"], "expires_at": 1900000000}
+            keys["b"] = KeyInfo(name="limited", role="chat", created=10, ends_with="bbbb", **limits)
+        assert opened.keys() == {hash_key(f"vlplat-key-{c * 43}".encode()): own for c, own in keys.items()}
+    if dump.stem >= "state-7":
+        update, target = later[0].update, later[0].update.target
+        assert (update.stop_first, update.failure) == (True, "It crashed.")
+        assert (target.launch.source, target.launch.options.context) == ("acme/next", 512)
+        assert (target.wanted, target.commit, model.update_error) == (2, "f" * 40, "It did not load.")
+    assert opened.drained_workers() == ({"host-0"} if dump.stem >= "state-7" else set())
     Keyring(opened).create("new", "chat")
     assert dict(opened.events())["猫"].exit["signal"] == "SIGABRT"
 
