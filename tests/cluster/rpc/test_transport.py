@@ -9,7 +9,7 @@ import socket
 import ssl
 import struct
 import tempfile
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -35,6 +35,11 @@ class Touch:
 
     def __reduce__(self):
         return Path.touch, (self.path,)
+
+
+def frame(path):
+    header = pickle.dumps(Touch(path))
+    return struct.pack("<BQH", 1, len(header), 0) + header
 
 
 @asynccontextmanager
@@ -78,10 +83,6 @@ def test_messages_of_any_size_arrive_whole_side_by_side_and_a_short_one_is_one_w
 
 
 def test_strangers_pickles_are_never_read_and_they_leave_nothing_in_the_log(monkeypatch, tmp_path, caplog):
-    def frame(path):
-        header = pickle.dumps(Touch(path))
-        return struct.pack("<BQH", 1, len(header), 0) + header
-
     def send(port, context, data):
         with suppress(OSError), socket.create_connection(("127.0.0.1", port), 30) as plain:
             end = context.wrap_socket(plain) if context else plain
@@ -121,6 +122,28 @@ def test_listener_with_another_token_is_sent_nothing(monkeypatch):
 
     asyncio.run(main())
     assert accepted == []
+
+
+def test_bytes_that_come_before_a_good_handshake_are_never_read(monkeypatch, tmp_path):
+    async def copy(reader, writer):
+        with suppress(OSError), closing(writer):
+            while data := await reader.read(2**16):
+                writer.write(data)
+
+    async def main():
+        async with member(monkeypatch) as (_, port):
+
+            async def relay(reader, writer):
+                writer.write(frame(tmp_path / "early"))
+                far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+                await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+            async with await asyncio.start_server(relay, "127.0.0.1") as server:
+                peer = Peer(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", "echo")
+                [outcome] = await asyncio.gather(peer.call(Echo.echo, 1), return_exceptions=True)
+                assert (list(tmp_path.iterdir()), type(outcome)) == ([], PeerAbsentError)
+
+    asyncio.run(main())
 
 
 def test_frozen_handshakes_hold_up_no_other_call(monkeypatch):

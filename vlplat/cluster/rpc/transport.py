@@ -188,6 +188,9 @@ class _TlsRouter(Router):  # type: ignore[misc]
             client = await SocketClient.connect(address, config={"connect_timeout": _CONNECT_SECONDS})
             plain = client.channel  # of a socket that has xoscar's keep-alive settings
             await plain.writer.start_tls(self.contexts.client, ssl_handshake_timeout=_HANDSHAKE_SECONDS)
+            if plain.reader._buffer:  # `start_tls` keeps what came in the clear, and no member speaks first
+                plain.writer.transport.abort()
+                raise ConnectionAbortedError("it sent data before the handshake")
             client.channel = _TlsChannel(plain.reader, plain.writer, channel_type=plain.type)
             client.channel.note_arrivals()
             self._clients = {key: own for key, own in self._clients.items() if not own.closed}
