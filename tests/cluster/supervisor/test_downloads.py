@@ -4,6 +4,7 @@ import asyncio
 import errno
 import json
 import os
+import re
 import signal
 import subprocess
 from contextlib import closing
@@ -163,6 +164,10 @@ USES = {
     "processor": lambda snapshot, spare: keep(spare, processor="acme/one"),
     "path": lambda snapshot, spare: keep(snapshot),
     "link to the folder": lambda snapshot, spare: spare.symlink_to(snapshot) or keep(spare),
+    "link in the cache": lambda snapshot, spare: (
+        snapshot.parents[2].joinpath("models--acme--renamed").symlink_to(snapshot.parents[1])
+        or keep("acme/renamed")
+    ),
     "links to the files": lambda snapshot, spare: keep(linked_copy(snapshot, spare)),
     "base by name": lambda snapshot, spare: keep(adapter(spare, "acme/one")),
     "base by path": lambda snapshot, spare: keep(adapter(spare, snapshot)),
@@ -212,9 +217,30 @@ def test_disk_with_no_room_for_a_lock_can_be_freed(cache, monkeypatch):
         assert delete("acme/one") == SIZE
 
 
-def test_last_gguf_model_leaves_the_repositorys_other_weights(cache):
-    snapshot = download(cache, "acme/both", FILES | {"m-Q8_0.gguf": b"8" * 80})
-    assert (delete("acme/both:Q8_0"), hubs.files_of(snapshot)) == (80, FILES)
+@pytest.mark.parametrize("others", [FILES, {"model.onnx": b"o"}, {"adapter_model.safetensors": b"a"}])
+def test_last_gguf_model_leaves_the_repositorys_other_weights(cache, others):
+    snapshot = download(cache, "acme/both", others | {"m-Q8_0.gguf": b"8" * 80})
+    assert (delete("acme/both:Q8_0"), hubs.files_of(snapshot)) == (80, others)
+
+
+@pytest.mark.parametrize("choice", ["Q4", "Q4_0", "gguf"])
+def test_choice_of_several_gguf_models_deletes_none(cache, choice):
+    files = {"2b-Q4_0.gguf": b"2" * 20, "7b-Q4_0.gguf": b"7" * 70, "7b-Q4_K_M.gguf": b"k"}
+    snapshot = download(cache, "acme/gguf", files)
+    with pytest.raises(VlplatError, match="could mean several files") as refusal:
+        delete(f"acme/gguf:{choice}")
+    assert hubs.files_of(snapshot) == files
+    assert delete(re.search(r"like (\S+)\. ", refusal.value.message)[1]) == 20
+
+
+def test_gguf_model_behind_a_linked_folder_is_not_deleted(cache, tmp_path):
+    files = {"m-Q4_0.gguf": b"4", "m-Q8_0.gguf": b"8"}
+    snapshot = download(tmp_path / "other disk", "acme/gguf", files)
+    cache.mkdir()
+    (cache / "models--acme--gguf").symlink_to(snapshot.parents[1])
+    with pytest.raises(VlplatError, match="Did you mean acme/gguf"):
+        delete("acme/gguf:Q8_0")
+    assert hubs.files_of(snapshot) == files
 
 
 def test_one_gguf_quantisation_goes_and_the_last_takes_the_projector_with_it(cache):

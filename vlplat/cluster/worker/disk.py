@@ -30,7 +30,7 @@ class _Needs:
 
     name: str
     repositories: dict[str, Path | None] = field(default_factory=dict)  # each one's snapshot, if it is here
-    paths: list[Path] = field(default_factory=list)  # that it names itself, and the files in those
+    paths: list[Path] = field(default_factory=list)  # its folders, and the files in those that it names
 
     def add(self, source: str) -> None:
         if not (path := Path(source)).is_absolute():
@@ -95,6 +95,8 @@ def _needs_of(claim: Claim) -> _Needs:
             raise FileNotFoundError(ref.source)
         if ref.repository in needs.repositories:
             needs.repositories[ref.repository] = found.path
+            # Its folder in the cache may be a link to another repository's.
+            needs.paths.append(found.path if found.path.is_dir() else found.path.parent)
         return found
 
     with suppress(VlplatError, OSError):  # the launch would get no further here

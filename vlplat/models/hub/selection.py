@@ -78,12 +78,7 @@ def gguf_files(source: str, choice: str, names: Collection[str]) -> list[str]:
     else:
         matches = next(filter(None, (_quantised_as(usual, models) for usual in _USUAL_QUANTISATIONS)), models)
     if len(matches) != 1:
-        repository = source.removesuffix(f":{choice}")
-        problem = "could mean several files" if matches else "names no file of the repository"
-        listed = matches or models
-        raise launch_error(
-            f"{source} {problem}. Name one, like {repository}:{listed[0]}. It has {', '.join(listed[:40])}."
-        )
+        raise launch_error(no_single_gguf(source.removesuffix(f":{choice}"), choice, matches, models))
     [model] = matches
     if not (projectors := gguf.rank_projectors(model, names)):
         raise launch_error(
@@ -97,8 +92,14 @@ def gguf_files(source: str, choice: str, names: Collection[str]) -> list[str]:
 
 
 def gguf_models_named(choice: str, models: list[str]) -> list[str]:
-    by_name = [name for name in models if choice in (name, PurePosixPath(name).name)]
-    return by_name or _quantised_as(choice, models)
+    by_name = [name for name in models if choice == PurePosixPath(name).name]
+    return [choice] if choice in models else by_name or _quantised_as(choice, models)
+
+
+def no_single_gguf(repository: str, choice: str, matches: list[str], models: list[str]) -> str:
+    source, listed = f"{repository}:{choice}" if choice else repository, matches or models
+    problem = "could mean several files" if matches else "names no file of the repository"
+    return f"{source} {problem}. Name one, like {repository}:{listed[0]}. It has {', '.join(listed[:40])}."
 
 
 def _quantised_as(quantisation: str, models: list[str]) -> list[str]:

@@ -13,7 +13,6 @@ from filelock import FileLock, Timeout
 from huggingface_hub import DeleteCacheStrategy, constants
 
 from vlplat.models import gguf
-from vlplat.models.checkpoint import has_readable_weights
 from vlplat.models.hub import downloader, modelscope, selection
 from vlplat.models.hub.repository import HubRef
 from vlplat.models.registry import MODELSCOPE
@@ -57,15 +56,17 @@ class StoredModel:
 
     def quantisation(self, choice: str) -> list[Path] | None:
         """The files of one GGUF model. None where it is the only one here, so that the rest can go too."""
-        snapshots = [own for folder in self.folders for own in [*folder.glob("snapshots/*")] or [folder]]
-        chosen, has_others = list[Path](), False
-        for snapshot in snapshots:
-            names = [path.relative_to(snapshot).as_posix() for path in _entries([snapshot])]
-            models = [name for name in names if gguf.is_model(name)]
-            matches = selection.gguf_models_named(choice, models)
-            chosen += [snapshot / shard for name in matches for shard in gguf.shard_names(name)]
-            has_others |= len(models) > len(matches) or has_readable_weights(names)
-        return None if chosen and not has_others else chosen
+        real = [folder for folder in self.folders if not folder.is_symlink()]
+        snapshots = [own for folder in real for own in [*folder.glob("snapshots/*")] or [folder]]
+        names = {path: path.relative_to(own).as_posix() for own in snapshots for path in _entries([own])}
+        models = sorted(set(filter(gguf.is_model, names.values())))
+        if not (matches := selection.gguf_models_named(choice, models)):
+            return []
+        if len(matches) > 1:
+            raise VlplatError(selection.no_single_gguf(self.source, choice, matches, models), param="model")
+        others = [name for name in names.values() if name.endswith(_WEIGHTS) and not gguf.has_suffix(name)]
+        shards = gguf.shard_names(matches[0])
+        return [path for path, name in names.items() if name in shards] if others or models[1:] else None
 
     def delete(self, only: list[Path] | None = None) -> int:
         """Gives the bytes that were freed. A link is deleted, and never what it leads to."""
