@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar
 
 from cachetools import LRUCache
@@ -40,7 +41,7 @@ Waiter = TypeVar("Waiter", bound=Keyed)
 
 def in_turn(waiting: Iterable[Waiter], rank: Callable[[str], tuple[int, int]]) -> list[Waiter]:
     """As they would start if none finished, by ranks like `Turns`'. Each key's own keep their order."""
-    ahead = Counter[str]()
+    ahead, rank = Counter[str](), cache(rank)  # the engine's thread sorts a long queue between steps
 
     def place(waiter: Waiter) -> tuple[int, int]:
         running, started_at = rank(waiter.key_id)

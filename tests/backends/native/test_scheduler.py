@@ -92,6 +92,7 @@ def test_every_sequence_reads_its_own_tokens_and_all_blocks_return(seed):
         if turn < 150 and rng.random() < 0.4:
             tokens = [1] * rng.randrange(8, 20) + rng.choices((1, 2), k=rng.randrange(1, 10))
             sequence = Sequence(str(turn), tokens, (ImageSpan(rng.choice("ab"), 5, 8),))
+            sequence.key_id = str(rng.randrange(1 + seed % 3))
             goals[sequence] = len(tokens) + rng.randrange(1, 25)
             scheduler.add(sequence)
         step = run_step(scheduler)
@@ -203,3 +204,13 @@ def test_image_of_the_next_in_turn_is_encoded_while_the_batch_is_full():
     encoded.add("cat")
     scheduler.remove(scheduler.running[0])
     assert run_step(scheduler).started == [chat]
+
+
+def test_busiest_key_gives_way_when_blocks_run_out():
+    scheduler = scheduler_of(blocks=12)
+    for number in range(3):
+        scheduler.add(Sequence(f"batch{number}", [number] * 2, key_id="batch"))
+    run_step(scheduler)
+    scheduler.add(Sequence("chat", [9] * 2, key_id="chat"))
+    preempted = [sequence.id for _ in range(30) for sequence in run_step(scheduler).preempted]
+    assert preempted == ["batch2", "batch1", "chat"]

@@ -108,10 +108,11 @@ class Scheduler:
             self.token_budget = min(self._most_tokens, rounded)
 
     def _make_room(self, step: SchedulerOutput) -> None:
-        """The newest gives way. The pool holds a full context, so the oldest always gets through."""
+        """The busiest key's newest gives way. The pool holds a full context, so the oldest gets through."""
         for sequence in list(self.running):
             while sequence not in step.preempted and not self.cache.grow(sequence, self._most_tokens):
-                self._stop(newest := self.running[-1])
+                newest = max(reversed(self.running), key=lambda own: self._turns.running[own.key_id])
+                self._stop(newest)
                 self.waiting.insert(0, newest)
                 step.preempted.append(newest)
                 self.preemptions += 1
