@@ -130,6 +130,23 @@ def test_busy_server_is_asked_again_when_it_says(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_waits_for_a_keys_limit_use_no_retry_and_end_when_they_add_up(kind, monkeypatch):
+    """Under --concurrency each is short, so a call behind its own program's open stream would never end."""
+
+    def answer(exchange):
+        asked.append(exchange)
+        error = {"error": {"message": "Limited.", "code": "rate_limit_exceeded", "param": None}}
+        exchange.reply(429 if len(asked) < 9 else 500, json.dumps(error).encode(), Retry_After="0.01")
+
+    asked = []
+    monkeypatch.setattr("vlplat.client.steps._LONGEST_PAUSE", 0.045)
+    with web_server(answer) as web, connected(kind, web.url, max_retries=1) as client:
+        with pytest.raises(vlplat.BusyError, match="Limited"):
+            client.needs_key()
+        assert len(asked) == 5
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_other_server_and_broken_stream_are_named(kind):
     begun = b'data: {"choices": [{"delta": {"content": "Hi"}}]}\n\n'
     with web_server(lambda exchange: exchange.reply(200, begun)) as web, connected(kind, web.url) as client:

@@ -128,7 +128,7 @@ class BaseClient(Generic[IsAsync]):
         return httpx.Request(method, self.endpoint + path, params=params, headers=headers, content=content)
 
     def _send(self, request: httpx.Request, is_stream: bool = False) -> Steps[httpx.Response]:
-        retries = 0
+        retries, limited_seconds = 0, 0.0
         while True:
             response: httpx.Response = yield Send(request, is_stream)
             if response.is_closed:  # its stream refers back to it, which would keep the request's files alive
@@ -136,10 +136,14 @@ class BaseClient(Generic[IsAsync]):
             if response.is_success:
                 return response
             error, pause = errors.from_response(response), _retry_after(response)
-            is_temporary = isinstance(error, errors.BusyError) and pause <= _LONGEST_PAUSE
+            is_limited = error.code == RATE_LIMITED  # which is no fault, and passes by itself
+            limited_seconds += pause if is_limited else 0
+            is_temporary = (
+                isinstance(error, errors.BusyError) and max(pause, limited_seconds) <= _LONGEST_PAUSE
+            )
             if not is_temporary or retries >= self._max_retries:
                 raise error
-            retries += error.code != RATE_LIMITED  # a key's own limit is no fault, and passes by itself
+            retries += not is_limited
             yield Pause(pause)
 
     def _fetch(
