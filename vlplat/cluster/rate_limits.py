@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,6 +40,12 @@ class Bucket:
     def add(self, amount: float) -> None:
         self.used = max(0.0, self.used + amount) if self.limit else 0.0
 
+    def set_limit(self, limit: int | None) -> None:
+        """A lower one keeps the share that is used, or what the old one allowed would become a long debt."""
+        if limit and self.limit and limit < self.limit:
+            self.used *= limit / self.limit
+        self.limit = limit
+
     def refill(self, seconds: float) -> None:
         self.add(-seconds * (self.limit or 0) / MINUTE)
 
@@ -70,13 +76,24 @@ class Allowance:
             bucket.refill(now - self._at)
         self._at = now
         if rates:
-            self.requests.limit, self.tokens.limit = rates.rpm, rates.tpm
+            self.requests.set_limit(rates.rpm)
+            self.tokens.set_limit(rates.tpm)
 
     def charge(self, spending: Spending) -> None:
         self.requests.add(spending.requests)
         self.tokens.add(spending.tokens)
 
-    def take(self, wanted: Spending, has_slot: bool) -> Refusal | None:
+    def take(self, wanted: Iterable[Spending], free_slots: float) -> tuple[list[Refusal | None], Spending]:
+        """Each in its order. Gives their refusals, and the sum of the others."""
+        refusals, given = [], Spending()
+        for own in wanted:
+            refusals.append(refusal := self._refusal(own, given.requests < free_slots))
+            if not refusal:
+                self.charge(own)
+                given = given.plus(own)
+        return refusals, given
+
+    def _refusal(self, wanted: Spending, has_slot: bool) -> Refusal | None:
         """One token left is enough, or a large request would wait behind small ones for ever."""
         waits = [Refusal("tpm", self.tokens.seconds_until(1))] if any(wanted) else []
         if wanted.requests:
@@ -84,7 +101,6 @@ class Allowance:
             waits.append(Refusal("concurrency", 0.0 if has_slot else 1.0))  # nobody knows when one will end
         if waits and (longest := max(waits, key=lambda wait: wait.seconds)).seconds:
             return longest
-        self.charge(wanted)
         return None
 
 
@@ -98,11 +114,11 @@ class Report(NamedTuple):
     spent: Spending
     open: int  # requests
     used: tuple[float, float]  # as the gateway knows it, for a supervisor that has just started
-    wanted: Spending
+    wanted: list[Spending]
 
 
 class Verdict(NamedTuple):
-    refusal: Refusal | None
+    refusals: list[Refusal | None]
     used: tuple[float, float]
 
 
@@ -131,7 +147,7 @@ class Ledger:
         key = self._keys.setdefault(report.key_id, _KeyLedger(Allowance(now)))
         allowance, last = key.allowance, key.accounts.get(report.account)
         if last and report.sequence <= last.sequence:  # its gateway has stopped waiting for the answer
-            return Verdict(None, allowance.used)
+            return Verdict([], allowance.used)
         allowance.advance(now, report.rates)
         if last:
             allowance.charge(report.spent.plus(last.spent, -1))
@@ -139,12 +155,11 @@ class Ledger:
             allowance.used = max(allowance.used[0], report.used[0]), max(allowance.used[1], report.used[1])
         others = (own for name, own in key.accounts.items() if name != report.account)
         open_count = report.open + sum(own.open for own in others if now - own.at < LEASE_SECONDS)
-        refusal = allowance.take(report.wanted, open_count < (report.rates.concurrency or math.inf))
-        given = Spending() if refusal else report.wanted
+        refusals, given = allowance.take(report.wanted, (report.rates.concurrency or math.inf) - open_count)
         key.accounts[report.account] = _Heard(
             now, report.sequence, report.spent.plus(given), report.open + given.requests
         )
-        return Verdict(refusal, allowance.used)
+        return Verdict(refusals, allowance.used)
 
     def _sweep(self, now: float) -> None:
         if now - self._swept_at < _FORGET_SECONDS:

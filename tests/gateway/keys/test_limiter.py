@@ -18,7 +18,7 @@ from vlplat.protocol.keys import Caller, KeyInfo, KeyLimits
 
 class World:
     def __init__(self, **limits):
-        self.now, self.fault, self.late = 0.0, None, []
+        self.now, self.fault, self.late, self.calls = 0.0, None, [], 0
         self.caller = Caller(
             "id", "k", "chat", KeyInfo(name="k", role="chat", created=0, ends_with="", **limits)
         )
@@ -34,6 +34,7 @@ class World:
             raise VlplatError("It is away.", 503)
 
     async def call(self, _, report, seconds):
+        self.calls += 1
         await asyncio.sleep(0)
         if self.fault == "late":
             self.late.append(report)
@@ -193,3 +194,61 @@ def test_durations_are_written_as_openai_writes_them():
 def test_bad_limit_is_refused_by_name(fields):
     with pytest.raises(VlplatError, match=f"^{next(iter(fields))}"):
         validate(fields, KeyLimits)
+
+
+def test_requests_that_wait_for_the_supervisor_share_a_call():
+    """Or a key could start only one request for each round trip."""
+
+    async def run(world):
+        ends = await asyncio.gather(*(world.start(prompt=1) for _ in range(200)))
+        assert [callable(end) for end in ends] == [True] * 150 + [False] * 50
+        await asyncio.gather(*(end(7) for end in ends[:150]))
+        assert world.gateways[0].account_of(world.caller).allowance.used == (150, 7 * 150)
+        assert world.calls < 15
+
+    asyncio.run(run(World(rpm=1000, tpm=10**6, concurrency=150)))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_requests_that_are_cancelled_while_they_share_a_call_keep_nothing(seed):
+    async def run(world, chance):
+        async def ask():
+            permit = Permit(world.gateways[0].account_of(world.caller), "k", RequestRecord("r", None))
+            try:
+                await permit.admit()
+                inside.add(permit)
+                assert len(inside) <= 5
+                await permit.reserve(50, 10)
+            except VlplatError:
+                pass
+            finally:
+                inside.discard(permit)
+                await permit.close(503)
+
+        tasks, inside = [], set()
+        for _ in range(300):
+            tasks += [asyncio.create_task(ask()) for _ in range(chance.randrange(3))]
+            for task in chance.sample(tasks[-9:], min(len(tasks), chance.randrange(2))):
+                task.cancel()
+            await asyncio.sleep(0)
+        await asyncio.wait(tasks)
+        assert not any(task.exception() for task in tasks if not task.cancelled())
+        await world.report()
+        assert world.gateways[0].account_of(world.caller).allowance.used == (0, 0)
+        assert await world.count_started(9) == 5
+
+    asyncio.run(run(World(rpm=1000, tpm=10**6, concurrency=5), random.Random(seed)))
+
+
+@pytest.mark.parametrize("fault", [None, "down"])
+def test_lowering_a_busy_keys_limits_makes_no_debt(fault):
+    async def run(world):
+        world.fault = fault
+        for _ in range(600):
+            await (await world.start(prompt=1))(1000)
+        world.caller.key.rpm, world.caller.key.tpm = 6, 600
+        assert await world.start() == 10
+        world.now += 10
+        assert callable(await world.start())
+
+    asyncio.run(run(World(rpm=600, tpm=600_000)))

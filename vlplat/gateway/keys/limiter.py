@@ -82,11 +82,13 @@ class KeyAccount:
         self._limiter, self._key_id, self._name, self._sequence = limiter, key_id, uuid.uuid4().hex, 0
         self._open: dict[object, Callable[[], Spending]] = {}  # what each request has spent so far
         self._ended = self._charged = Spending()
+        self._wanted: dict[object, Spending] = {}
+        self._answers: dict[object, Refusal | None] = {}
         self._lock = asyncio.Lock()
 
     @property
     def is_at_rest(self) -> bool:
-        return not (self._open or self._lock.locked() or any(self.allowance.used))
+        return not (self._open or self._wanted or any(self.allowance.used))
 
     def follow(self, request: object, spent: Callable[[], Spending]) -> None:
         self._open[request] = spent
@@ -97,19 +99,33 @@ class KeyAccount:
 
     async def exchange(self, wanted: Spending = Spending()) -> Refusal | None:  # noqa: B008 (a tuple)
         """Reports, and takes what is wanted. The request must count that as spent before it next awaits."""
-        async with self._lock:
-            running = [spent() for spent in self._open.values()]
-            total = Spending(*map(sum, zip(self._ended, *running, strict=True)))
-            open_count, allowance = sum(own.requests for own in running), self.allowance
-            allowance.advance(self._limiter.clock(), self.rates)
-            allowance.charge(total.plus(self._charged, -1))
-            self._charged, self._sequence = total, self._sequence + 1
-            names = self._key_id, self.rates, self._name, self._sequence
-            verdict = await self._limiter.send(Report(*names, total, open_count, allowance.used, wanted))
-            allowance.advance(self._limiter.clock())
-            if verdict:
-                refusal, allowance.used = verdict
-            else:
-                refusal = allowance.take(wanted, open_count < (self.rates.concurrency or math.inf))
-            self._charged = total if refusal else total.plus(wanted)
-            return refusal
+        self._wanted[ticket := object()] = wanted
+        try:
+            # Those that wait share a report. The lock is fair, so all have their answers before the next.
+            async with self._lock:
+                if ticket not in self._answers:
+                    await self._report()
+                return self._answers[ticket]
+        finally:
+            del self._wanted[ticket]
+            self._answers.pop(ticket, None)
+
+    async def _report(self) -> None:
+        running = [spent() for spent in self._open.values()]
+        total = Spending(*map(sum, zip(self._ended, *running, strict=True)))
+        open_count, allowance = sum(own.requests for own in running), self.allowance
+        allowance.advance(self._limiter.clock(), self.rates)
+        allowance.charge(total.plus(self._charged, -1))
+        self._charged, self._sequence = total, self._sequence + 1
+        names = self._key_id, self.rates, self._name, self._sequence
+        tickets, wanted = list(self._wanted), list(self._wanted.values())
+        verdict = await self._limiter.send(Report(*names, total, open_count, allowance.used, wanted))
+        allowance.advance(self._limiter.clock())
+        if verdict:
+            refusals, allowance.used = verdict
+        else:
+            refusals, _ = allowance.take(wanted, (self.rates.concurrency or math.inf) - open_count)
+        for ticket, own, refusal in zip(tickets, wanted, refusals, strict=True):
+            self._charged = self._charged if refusal else self._charged.plus(own)
+            if ticket in self._wanted:  # or it was cancelled, and the next report gives that back
+                self._answers[ticket] = refusal
