@@ -1,6 +1,7 @@
 """What `Client` and `AsyncClient` must both do, against a server with no weights."""
 
 import email.utils
+import io
 import json
 import os
 import pty
@@ -54,8 +55,8 @@ def test_more_requests_than_the_queue_holds_are_all_answered(client, server):
         return int(found[1]) if found else 0
 
     before = refused()
-    replies = client.chat_many("m", map(str, range(14)), max_tokens=20)
-    assert [reply.text for reply in replies] == [expected_text(index, 20) for index in range(14)]
+    replies = client.chat_many("m", map(str, range(16)), max_tokens=40)
+    assert [reply.text for reply in replies] == [expected_text(index, 40) for index in range(16)]
     assert refused() > before  # which also shows that they were open at once
 
 
@@ -186,7 +187,8 @@ def test_every_route_has_a_call(server, plugin, monkeypatch):
     called, send = set(), httpx.AsyncClient.send
 
     def record(self, request, **options):
-        called.add((request.method, re.sub(r"(/v1/(models|keys))/[^/]+", r"\1/{name}", request.url.path)))
+        path = re.sub(r"(/v1/(models|keys|workers))/[^/]+", r"\1/{name}", request.url.path)
+        called.add((request.method, path))
         return send(self, request, **options)
 
     monkeypatch.setattr(httpx.AsyncClient, "send", record)
@@ -217,7 +219,18 @@ def test_every_route_has_a_call(server, plugin, monkeypatch):
         os.kill(replica.pid, 9)
         assert eventually(lambda: [crash for crash in client.crashes() if crash.model == model.id])
         assert "SIGKILL" in [event.exit["signal"] for event in client.events(model.id) if event.exit]
+        assert model.id in {row.model for row in client.usage()}
+        assert client.update(model.id, max_queue=3).options["max_queue"] == 3
+        with pytest.raises(vlplat.NotFoundError):
+            client.cancel_update("absent")
         client.terminate(model.id)
+        client.apply(io.BytesIO(client.export().encode()), dry_run=True)
+        with pytest.raises(vlplat.NotFoundError):
+            client.drain("absent")
+        client.undrain(worker.name)
+        assert client.downloads().downloads == []
+        with pytest.raises(vlplat.NotFoundError):
+            client.delete_download("acme/absent")
         key = client.create_key("a.b", "admin")
         assert [info.ends_with for info in client.list_keys()] == [key.key[-4:]]
         assert client.update_key(key.name, rpm=5).rpm == 5
