@@ -346,3 +346,22 @@ def test_random_events_cost_no_capacity_and_end_at_rest_with_what_was_asked_for(
 def test_null_option_in_a_body_reaches_the_supervisor():
     body = validate({"lora": None, "stop_first": None, "model": None}, UpdateBody)
     assert (body.model_extra, body.stop_first) == ({"lora": None}, False)
+
+
+def test_worker_with_no_gpu_does_not_hold_up_an_update_for_ever(tmp_path):
+    fleet = Fleet(tmp_path, 2, a=2, b=2)
+    fleet.join("c", 2)
+    on_cpu = {"status": "LOADING", "plan": Plan.model_construct(device_map={"head": "cpu"})}
+    fleet.changes = lambda start: on_cpu if start.worker == "c" else {}
+    fleet.update()
+    assert (fleet.run(), fleet.fewest, fleet.placed()) == ({NEW: 2}, 2, {"a": 1, "b": 1})
+
+
+def test_undoing_a_drain_calls_off_the_move_that_is_under_way(tmp_path):
+    fleet = Fleet(tmp_path, 1, a=1)
+    fleet.join("b", 1)
+    fleet.drain("a")
+    fleet.until(lambda: fleet.running["b"])
+    fleet.drain("a", False)
+    fleet.run()
+    assert (fleet.placed(), fleet.fewest, fleet.running["b"]) == ({"a": 1}, 1, {})

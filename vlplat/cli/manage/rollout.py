@@ -10,6 +10,7 @@ from vlplat.cli.flags import AsJson, Name
 from vlplat.cli.terminal import naming_flags, print_json, print_table, say, some_of
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.launch import OPTIONS, flag_of
+from vlplat.protocol.models import Progress
 
 _FLAGS = {name: flag for name, flag in flags.LAUNCH.items() if name != "name"}
 
@@ -56,11 +57,20 @@ def update(
             )
         if started.dropped:
             say(f"Note: not kept for the new checkpoint: {', '.join(map(flag_of, started.dropped))}.")
+        last, undoing = Progress(), f"`vlplat update {shlex.quote(name)} --cancel`"
+
+        def follow(progress: Progress) -> None:
+            nonlocal last
+            show(last := progress)
+
         try:
             with progress_display(name) as show:
-                info = client.wait_updated(name, on_progress=show)
+                info = client.wait_updated(name, on_progress=follow)
         except KeyboardInterrupt:
-            say(f"The update goes on in the server. `vlplat update {shlex.quote(name)} --cancel` undoes it.")
+            if (last.stage, last.progress) == ("draining", 1):
+                say("The update has taken effect. Old replicas stop once their requests have finished.")
+            else:
+                say(f"The update goes on in the server. {undoing} undoes it.")
             raise
         except VlplatError as error:
             if error.code == "launch_failed":

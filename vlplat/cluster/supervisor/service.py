@@ -276,7 +276,12 @@ class Supervisor:
         """Workers are asked in order of free memory. As in a launch, one that refuses is passed over."""
         source, workers = load_registry().resolve(ref).location, self._reconciler.workers
         await self._require_worker()
-        names = sorted(workers, key=lambda name: -workers[name].free_bytes)
+        placer = self._reconciler.placer
+        names = sorted(
+            workers if assumed else placer.open_workers(), key=lambda name: -workers[name].free_bytes
+        )
+        if not names:
+            raise VlplatError(placer.refusal({}) or "Every worker is stopping.", 503, "no_worker")
         names = names[: 1 if assumed else replicas + _MOST_ASKED - 1]
         plans: list[Plan] = []
         failures: list[BaseException] = []

@@ -39,6 +39,10 @@ class Mover:
         elif worker in self._placer.drained:
             self._placer.drained.remove(worker)
             self.note_joined(worker)
+            for model in self._state.models.values():
+                old = model.move and model.replicas.get(model.move.old_id)
+                if old and old.worker == worker:
+                    model.move = None  # the new replica is then a surplus
 
     def obstacle(self, worker: str) -> str | None:
         """Why a drained worker keeps some of its replicas."""

@@ -90,7 +90,8 @@ class Updater:
         self._placer.trim(leaving, kept, self.grace, coming.counted)
         # A plan is made for the memory that is free, so the next waits until the last has given its own back.
         if not all(own.counts for side in model.versions for own in side.replicas.values()):
-            coming.refused = {} if coming.ready else coming.refused
+            if coming.ready and len(leaving.counted) < len(leaving.replicas):  # that may make room
+                coming.refused = {}
         elif not starting and self._clock() >= update.not_before:
             self._start_next(update, leaving, coming)
         return not update.has_switched
@@ -173,7 +174,7 @@ def update_progress(model: Deployment) -> Progress:
         is_draining = any(not own.counts for side in model.versions for own in side.replicas.values())
         return Progress(stage="draining" if is_draining else "pending")
     if any(replica.info.launch_id != model.launch.id for replica in model.replicas.values()):
-        return Progress(stage="draining", progress=1.0)
+        return Progress(stage="draining", progress=0.0 if model.update_error else 1.0)
     if not model.update_error:
         return Progress(stage="ready", progress=1.0)
     if (now := model.progress()).error or model.problem:
