@@ -1,5 +1,6 @@
 """Faults of the links between real processes. `benchmarks/link_faults.py` has every link with every fault."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -81,6 +82,20 @@ def test_stream_that_cannot_move_outlasts_resets_and_lost_answers(one):
     reset_as_it_goes(worker, stream, 2)
     worker.inbound.forget()
     assert (stream.finish().error, stream.text) == (None, expected_text("Long", 400))
+
+
+def test_stream_on_the_old_replica_of_an_update_outlasts_a_cut_in_which_it_ends(one, tmp_path):
+    launch(one)
+    (gate := tmp_path / "gate").touch()
+    new = weightless.install(tmp_path / "new", salt="B", wait_while=str(gate))
+    one.site.http.post("/v1/models/m/update?wait_ready=false", json={"model": str(new)}).raise_for_status()
+    eventually(lambda: one.site.http.get("/v1/models/m/update").json()["stage"] == "warming up", PATIENCE)
+    stream = Stream(one.far, "Long", max_tokens=300)
+    gate.unlink()
+    eventually(lambda: one.site.http.get("/v1/models/m").json()["source"] == str(new), PATIENCE)
+    with one.fault("gateway-replica", "cut-both", *one.workers):
+        time.sleep(10)  # the answer takes six seconds
+    assert (stream.finish().error, stream.text) == (None, expected_text("Long", 300))
 
 
 def test_replica_of_a_worker_that_the_supervisor_has_lost_answers_while_there_is_no_other(one):

@@ -1,9 +1,11 @@
 """Updates and drains of real processes, under real clients."""
 
+import asyncio
 import json
 import random
 import shutil
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ import pytest
 import vlplat
 from tests.support import hubs, weightless
 from tests.support.cluster import Cluster, Stream, send
-from tests.support.server import eventually
+from tests.support.server import VLPLAT, Site, eventually
 from tests.support.weightless import expected_text
 
 pytestmark = pytest.mark.slow
@@ -164,6 +166,97 @@ def test_new_commit_of_the_same_repository_is_picked_up(cluster, client, folder)
     info = client.update("m", max_queue=7)
     cluster.hub.intercept = lambda _: False
     assert info.commit == commit and "the downloaded one is used" in " ".join(info.notices)
+
+
+@pytest.mark.parametrize("revision", [None, "main"])
+def test_running_commit_is_kept_with_no_hub_whatever_the_cache_calls_newest(
+    cluster, client, folder, revision
+):
+    client.launch("acme/tiny", name="m", backend="weightless", replicas=2, revision=revision)
+    earlier = client.describe("m").commit
+    commit = cluster.hub.publish(hubs.files_of(folder(salt := f"after {earlier}")))
+    client.update("m")
+    for pointer in cluster.root.glob("[ab]/hf/hub/models--acme--tiny/refs/main"):
+        pointer.write_text(earlier)
+    cluster.hub.intercept = lambda exchange: exchange.reply(403, b"{}") or True
+    try:
+        assert client.update("m", max_queue=7, replicas=1).commit == commit
+        assert answers_as(client, salt)
+        with pytest.raises(vlplat.LaunchError, match="403"):
+            client.update("m", revision="other")
+    finally:
+        cluster.hub.intercept = lambda _: False
+
+
+def interrupted(site, at, *arguments):
+    """What the command says after Ctrl-C, which is pressed once it has said `at`."""
+    with subprocess.Popen(
+        [VLPLAT, *map(str, arguments)], env=site.environment, stderr=subprocess.PIPE, text=True
+    ) as command:
+        assert any(at in line for line in command.stderr)
+        command.send_signal(signal.SIGINT)
+        said = command.stderr.read()
+    assert command.returncode == 130 and "Traceback" not in said, said
+    return said
+
+
+def test_advice_after_ctrl_c_can_be_followed(cluster, client, folder, tmp_path):
+    site, gate = cluster.site, tmp_path / "gate"
+    client.launch(folder("A"), name="m", backend="weightless")
+    update = "update", "m", "--model", folder("B", wait_while=str(gate))
+    gate.touch()
+    assert "`vlplat update m --cancel`" in interrupted(site, "warming up", *update)
+    site.run("update", "m", "--cancel")
+    gate.unlink()
+    endless = Stream(site, "Endless", max_tokens=20_000)
+    said = interrupted(site, "draining", *update)
+    assert "--cancel" not in said and "The update has taken effect" in said
+    assert answers_as(client, "B")
+    send(*(own["pid"] for own in cluster.replicas() if own["status"] == "TERMINATING"))
+    assert endless.finish().error["code"] == "model_updated"
+    cluster.ready(1)
+    [replica] = cluster.replicas()
+    gate.touch()
+    assert "--undo" in interrupted(site, "Moving off", "drain", replica["worker"])
+    site.run("drain", replica["worker"], "--undo")
+    assert cluster.ready(1, seconds=20) == {replica["pid"]}
+
+
+def test_plan_leaves_out_drained_workers(cluster, client, folder):
+    first, second = (worker.name for worker in client.workers())
+    try:
+        client.drain(first)
+        assert client.plan(folder("A"), backend="weightless").fits
+        client.drain(second)
+        with pytest.raises(vlplat.VlplatError, match="--undo"):
+            client.plan(folder("A"), backend="weightless")
+    finally:
+        client.undrain(first)
+        client.undrain(second)
+
+
+def test_async_client_updates_the_model_of_a_foreground_server(folder, tmp_path):
+    (gate := tmp_path / "gate").touch()
+    site = Site(tmp_path / "home")
+    site.environment["PYTHONPATH"] = f"{folder('A')}:{site.environment.get('PYTHONPATH', '')}"
+
+    async def manage():
+        async with vlplat.AsyncClient(site.url) as client:
+            await client.start_update("m", folder("C", wait_while=str(gate)))
+            await client.cancel_update("m")
+            with pytest.raises(vlplat.LaunchError, match="cancelled"):
+                await client.wait_updated("m")
+            with pytest.raises(vlplat.LaunchError, match="SIGABRT"):
+                await client.update("m", folder("crash", crash=True), stop_first=True)
+            await client.update("m", folder("B"))
+            [worker] = await client.workers()
+            with pytest.raises(vlplat.InvalidRequestError, match="no other worker"):
+                await client.drain(worker.name)
+            await client.undrain(worker.name)
+            return (await client.chat("m", "Hi", max_tokens=4)).text
+
+    with site, site.serving(str(folder("A")), "--name", "m", "--backend", "weightless"):
+        assert asyncio.run(manage()) == expected_text("BHi", 4)
 
 
 def test_update_is_cancelled_or_outlives_its_supervisor(cluster, client, folder, tmp_path):

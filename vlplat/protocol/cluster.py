@@ -62,6 +62,7 @@ class Route:
     # The addresses of silent workers' replicas, until they are replaced. A gateway may still reach them.
     unconfirmed: dict[str, str] = field(default_factory=dict)
     died: tuple[str, ...] = ()  # the last replicas that crashed or hung
+    draining: tuple[str, ...] = ()  # replicas that take no request, and still finish their own
 
     def version_of(self, replica_id: str) -> ModelVersion:
         return self.versions.get(replica_id) or ModelVersion(self.launch_id, "", self.resumes)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from vlplat.backends.stages import StageTimes, clock_of
-from vlplat.protocol.chat import Delta, Event, Events, Failed, bare_token
+from vlplat.protocol.chat import Delta, Event, Events, Failed, Finished, bare_token
 from vlplat.protocol.errors import VlplatError
 
 MOVE_ON = "move_on"  # the code that sends a request to another replica, through no fault of its own
@@ -71,6 +71,13 @@ class EventQueue:
         return not self._reader_of and not any(
             r.events and r.last_seen > recent for r in self._readers.values()
         )
+
+    @property
+    def has_unread_ends(self) -> bool:
+        """Of answers whose reader may be waiting for its link."""
+        leased_since = self._clock() - LEASE_SECONDS
+        readers = (reader for reader in self._readers.values() if reader.last_seen > leased_since)
+        return any(isinstance(event, Finished) for reader in readers for _, event in reader.events)
 
     def close(self, request_id: str) -> None:
         self._reader_of.pop(request_id, None)

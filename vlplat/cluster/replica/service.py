@@ -129,9 +129,10 @@ class Replica:
         own = {"progress": heartbeat.count(), "busy": int(busy), "open": self._event_queue.open_count}
         return stats | own | {"idle_ms": int(idle * 1000), "completed": self._completed}
 
-    async def drain(self, seconds: float) -> None:
+    async def drain(self, seconds: float, awaits_links: bool = False) -> None:
+        """`awaits_links` is for answers that no other replica could finish."""
         self._draining, deadline = True, time.monotonic() + seconds
-        while not self._event_queue.is_empty:
+        while not self._event_queue.is_empty or (awaits_links and self._event_queue.has_unread_ends):
             if time.monotonic() > deadline and (late := list(self._generating)):
                 logger.warning("%s did not finish within %g s of the stop", ", ".join(late), seconds)
                 self._event_queue.dismiss(late, "its replica is stopping")

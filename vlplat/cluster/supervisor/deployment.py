@@ -223,6 +223,9 @@ class Deployment:
             self.update.target.launch.id if self.update else None,
             {own.replica_id: own.address or "" for own in unconfirmed},
             tuple(self.died),
+            tuple(
+                id_ for version in self.versions for id_, own in version.replicas.items() if not own.counts
+            ),
         )
 
 

@@ -38,7 +38,7 @@ class Rollouts:
         async with self._writer.locked():
             model = self._reconciler.find(name)
             launch, dropped = updated_launch(model.launch, source, request)
-            commits = dict(model.part_commits)
+            commits = {own: commit for own, commit in model.part_commits.items() if own != launch.source}
             if model.commit and launch.options.revision == model.launch.options.revision:
                 commits[model.launch.source] = model.commit
             launch = replace(launch, running_commits=commits)

@@ -165,8 +165,11 @@ class ReplicaProcess:
 
         async def look(ref: HubRef) -> Snapshot:
             local = await asyncio.to_thread(find_local, ref, options.trust_remote_code)
-            found, running = local, self._launch.running_commits.get(ref.source)
-            if local and self._replacing:
+            found = local
+            if self._replacing:
+                # What a base's own revision was at the last launch is not known.
+                is_comparable = ref.source == self._launch.source or not ref.revision
+                running = self._launch.running_commits.get(ref.source) if is_comparable else None
                 found = await find_newest(ref, local, running, self._notices.append)
             if local and found is local:
                 return local
@@ -306,7 +309,7 @@ class ReplicaProcess:
         return cause, message
 
     async def _drain_slowly(self, peer: Peer[Replica], seconds: float) -> None:
-        draining = asyncio.create_task(peer.call(Replica.drain, seconds, seconds=seconds + 2))
+        draining = asyncio.create_task(peer.call(Replica.drain, seconds, True, seconds=seconds + 2))
         hurried = asyncio.create_task(self._hurried.wait())
         try:
             await asyncio.wait([draining, hurried], return_when=asyncio.FIRST_COMPLETED)

@@ -110,7 +110,9 @@ class Router:
 
     def _drop_old_connections(self) -> None:
         routed = {
-            id_ for route in self.table.routes.values() for id_ in (*route.replicas, *route.unconfirmed)
+            id_
+            for route in self.table.routes.values()
+            for id_ in (*route.replicas, *route.unconfirmed, *route.draining)
         }
         for id_, own in self._connections.items():
             own.is_routed = id_ in routed

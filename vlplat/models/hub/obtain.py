@@ -47,21 +47,23 @@ async def obtain_preview(ref: HubRef) -> Snapshot:
 
 
 async def find_newest(
-    ref: HubRef, local: Snapshot, running: str | None, note: Callable[[str], None]
+    ref: HubRef, local: Snapshot | None, running: str | None, note: Callable[[str], None]
 ) -> Snapshot:
     """What is on disk, or a preview where the hub has moved on. `running` is the commit that is served."""
-    if ref.commit or Path(ref.source).is_absolute() or (local.commit and ref.revision == local.commit):
+    if local and (
+        ref.commit or Path(ref.source).is_absolute() or (local.commit and ref.revision == local.commit)
+    ):
         return local
     try:
         newest = await obtain_preview(ref)
     except VlplatError as error:
-        if running and running != local.commit:  # this machine's branch may be behind what runs
-            if (kept := await asyncio.to_thread(find_local, replace(ref, commit=running))) is None:
-                raise
-            local = kept
+        if running and not ref.commit:  # this machine's branch may be behind what runs, or unknown
+            local = await asyncio.to_thread(find_local, replace(ref, commit=running))
+        if local is None:
+            raise
         note(f"The hub could not be asked for a newer {ref.source}, so the downloaded one is used. {error}")
         return local
-    return local if newest.commit == local.commit else newest
+    return local if local and newest.commit == local.commit else newest
 
 
 async def _ask_hub(task: str, ref: HubRef, on_progress: OnProgress) -> Snapshot:
