@@ -28,6 +28,9 @@ class Echo:
     async def echo(self, value):
         return value
 
+    async def sleep(self, seconds):
+        await asyncio.sleep(seconds)
+
 
 class Touch:
     def __init__(self, path):
@@ -183,6 +186,20 @@ def test_cut_connection_fails_its_call_and_the_next_call_makes_another(monkeypat
     asyncio.run(main())
     gc.collect()  # an error that nobody read is logged only now
     assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
+
+
+def test_slow_call_is_not_taken_for_a_dead_link_and_ends_no_other(monkeypatch):
+    monkeypatch.setattr("vlplat.cluster.rpc.actors._LEAST_SILENCE", 0.1)
+
+    async def main():
+        async with member(monkeypatch) as (peer, _):
+            await peer.call(Echo.echo, 1)
+            patient = asyncio.create_task(peer.call(Echo.sleep, 1.2, seconds=60))
+            with pytest.raises(PeerGoneError, match="no answer"):
+                await peer.call(Echo.sleep, 1.2, seconds=1)
+            await patient
+
+    asyncio.run(main())
 
 
 def test_key_is_on_disk_only_encrypted_and_only_while_it_is_loaded(monkeypatch, tmp_path):

@@ -47,6 +47,9 @@ class _ServiceActor(xo.StatelessActor):  # type: ignore[misc]
         except Exception as error:  # noqa: BLE001 (the caller raises it)
             return None, as_logged_error(error, f"The call to {method}", method)
 
+    async def show_life(self) -> None:
+        """Its reply is all that matters."""
+
 
 class ActorPool:
     """A port on which this process serves objects. Each replica has its own.
@@ -112,10 +115,12 @@ class Peer(Generic[Service]):
         if not transport.is_connected(self.address):
             await self._connect(seconds)
         task: asyncio.Future[tuple[Result, VlplatError | None]]
-        task = asyncio.ensure_future(self._actor.call(method.__name__, args))
-        _calls.add(task)
-        task.add_done_callback(_forget)
-        await asyncio.wait([task], timeout=seconds)
+        task = _start(self._actor.call(method.__name__, args))
+        await asyncio.wait([task], timeout=seconds and seconds / 2)
+        if seconds and not task.done():
+            if not of_silence:  # or a slow method would end the connection, and the other calls on it
+                _start(self._actor.show_life())
+            await asyncio.wait([task], timeout=seconds / 2)
         while seconds and of_silence and not task.done():
             if (left := seconds - transport.silent_seconds(self.address)) <= 0:
                 break
@@ -148,6 +153,12 @@ class Peer(Generic[Service]):
 
 
 _calls: set[asyncio.Future[Any]] = set()
+
+
+def _start(call: Awaitable[Result]) -> asyncio.Future[Result]:
+    _calls.add(task := asyncio.ensure_future(call))
+    task.add_done_callback(_forget)
+    return task
 
 
 def _forget(task: asyncio.Future[Any]) -> None:
