@@ -406,6 +406,7 @@ export default {
   log_not_searched: "未能搜索 {model} 的日志",
   log_was_cut: "此处可能缺少若干行：日志在读取期间被截断",
   no_worker: "还没有工作节点加入",
+  workers_stopping: "所有工作节点都在停止",
   start_worker: "请用 `vlplat worker --join URL --token T` 启动一个",
   worker_left: "它已离开集群",
   worker_unreachable: "无法连接工作节点 {worker}：{error}",
