@@ -15,6 +15,7 @@ import base64
 import io
 import json
 import random
+import shutil
 import sys
 import tempfile
 import time
@@ -25,6 +26,7 @@ import httpx
 import psutil
 from PIL import Image
 
+from benchmarks import heap_probe
 from tests.support.cluster import Cluster, make_keys, send
 from tests.support.photos import user
 from tests.support.server import eventually
@@ -55,6 +57,14 @@ def measure(parts):
                 ]
                 sizes[label] = [min(values) for values in zip(*looks, strict=True)]
     return sizes
+
+
+def heap_in_use(cluster, pid):
+    send(pid, heap_probe.SIGNAL)
+    eventually((note := cluster.plugin / f"{pid}.heap").exists)
+    blocks, allocated = map(int, note.read_text().split())
+    note.unlink()
+    return f"{blocks} Python blocks, {allocated / 2**20:.1f} MiB from malloc"
 
 
 def compare(warm, last, has_kills=False):
@@ -180,6 +190,7 @@ def is_usage_exact(site, replied):
 def soak_requests(cluster, count, kills, deadline):
     from tests.support.tiny import build
 
+    shutil.copy(heap_probe.__file__, cluster.plugin / "sitecustomize.py")
     parts = {"supervisor": cluster.supervisor(), "one": cluster.worker("one"), "two": cluster.worker("two")}
     keys = make_keys(cluster.site, "staying", "leaving")
     unreached = {"rpm": 10**6, "tpm": 10**9, "concurrency": 10**3}  # but they are kept count of
@@ -195,9 +206,11 @@ def soak_requests(cluster, count, kills, deadline):
         asyncio.run(load_and_kill(cluster, clients, parts, numbers, due, killed))
         wait_until_idle(cluster)
         sizes.append(measure(parts))
-        lasting = {label: own for label, own in sizes[-1].items() if label in sizes[0]}
-        memory = ", ".join(f"{label} {own[0] / 2**20:.1f}" for label, own in lasting.items())
-        print(f"MiB after {numbers.stop} requests, {time.monotonic() - started:.0f} s: {memory}", flush=True)
+        print(f"After {numbers.stop} requests and {time.monotonic() - started:.0f} s:", flush=True)
+        for label, (memory, *_) in sizes[-1].items():
+            if label in sizes[0] and "decode" not in label:
+                in_use = heap_in_use(cluster, int(label.split()[-1]))
+                print(f"  {label:45} {memory / 2**20:6.1f} MiB; in use: {in_use}", flush=True)
     outcomes, resumed = clients.outcomes, (gateway.home / "process.log").read_text().count("lost its replica")
     print(f"{dict(outcomes)}; killed {dict(killed)}; resumed {resumed}")
     checks = compare(sizes[2], sizes[-1], bool(kills)), is_usage_exact(gateway, clients.usage)
