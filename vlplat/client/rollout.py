@@ -30,7 +30,7 @@ class RolloutRoutes(BaseClient[IsAsync]):
     ) -> Steps[ModelInfo]:
         """Replace a model while it answers. Options left out are kept, unless `replace`; None resets one."""
         yield from self._start_update(name, model, options | {"replace": replace, "stop_first": stop_first})
-        return (yield from self._wait_updated(name, on_progress))
+        return (yield from self._follow(name, "/update", on_progress))
 
     @call
     def start_update(
@@ -44,7 +44,7 @@ class RolloutRoutes(BaseClient[IsAsync]):
         self, name: str, *, on_progress: Callable[[Progress], None] | None = None
     ) -> Steps[ModelInfo]:
         """Wait for an update. One that failed raises `LaunchError`, once the old replicas are back."""
-        return self._wait_updated(name, on_progress)
+        return self._follow(name, "/update", on_progress)
 
     @call
     def cancel_update(self, name: str) -> Steps[None]:
@@ -67,12 +67,15 @@ class RolloutRoutes(BaseClient[IsAsync]):
         body = options_json(options) | {"model": None if model is None else model_ref(model)}
         return self._fetch(UpdateStarted, "POST", model_path(name, "/update"), body, wait_ready=False)
 
-    def _wait_updated(self, name: str, on_progress: Callable[[Progress], None] | None) -> Steps[ModelInfo]:
+    def _follow(
+        self, name: str, route: str, on_progress: Callable[[Progress], None] | None
+    ) -> Steps[ModelInfo]:
+        """A launch's progress or an update's, until the model is ready."""
         if on_progress is None:
             with launch_bar(name) as show:
-                return (yield from self._wait_updated(name, show))
+                return (yield from self._follow(name, route, show))
         while True:
-            progress = yield from self._fetch(Progress, "GET", model_path(name, "/update"))
+            progress = yield from self._fetch(Progress, "GET", model_path(name, route))
             if progress.error:
                 raise errors.LaunchError(progress.error, 400, "launch_failed")
             on_progress(progress)

@@ -15,10 +15,9 @@ from vlplat.client.deployments import DeploymentRoutes
 from vlplat.client.launching import launch_body, model_path
 from vlplat.client.media.files import ImageSource
 from vlplat.client.pooling import Input, input_json, inputs_json
-from vlplat.client.progress import launch_bar
 from vlplat.client.read.records import PageRecord, ReadResult
 from vlplat.client.rollout import RolloutRoutes
-from vlplat.client.steps import IsAsync, Pause, Send, Steps, Work, call, read, when_allowed
+from vlplat.client.steps import IsAsync, Send, Steps, Work, call, read, when_allowed
 from vlplat.protocol.api.downloads import DeletedDownload, Downloads
 from vlplat.protocol.api.inspection import Detokenization, Inspection, Tokenization
 from vlplat.protocol.api.openai import Count
@@ -47,8 +46,6 @@ from vlplat.protocol.placement import Plan
 Ref = str | os.PathLike[str]
 OnProgress = Callable[[Progress], None]
 
-_POLL_SECONDS = 0.2
-
 
 class Routes(DeploymentRoutes[IsAsync], RolloutRoutes[IsAsync]):
     @call
@@ -57,7 +54,7 @@ class Routes(DeploymentRoutes[IsAsync], RolloutRoutes[IsAsync]):
     ) -> Steps[ModelInfo]:
         """Launch a model and wait until it is ready. The options are `vlplat launch`'s, with underscores."""
         name = yield from self._start_launch(model, name, options)
-        return (yield from self._wait_ready(name, on_progress))
+        return (yield from self._follow(name, "/progress", on_progress))
 
     @call
     def start_launch(self, /, model: Ref, *, name: str | None = None, **options: Any) -> Steps[str]:
@@ -67,7 +64,7 @@ class Routes(DeploymentRoutes[IsAsync], RolloutRoutes[IsAsync]):
     @call
     def wait_ready(self, name: str, *, on_progress: OnProgress | None = None) -> Steps[ModelInfo]:
         """Wait for a launch. Without `on_progress`, a terminal shows a bar."""
-        return self._wait_ready(name, on_progress)
+        return self._follow(name, "/progress", on_progress)
 
     @call
     def progress(self, name: str) -> Steps[Progress]:
@@ -305,19 +302,6 @@ class Routes(DeploymentRoutes[IsAsync], RolloutRoutes[IsAsync]):
         body = launch_body(model, name, options)
         return (yield from self._fetch(Launched, "POST", "/v1/models", body, wait_ready=False))["model_uid"]
 
-    def _wait_ready(self, name: str, on_progress: OnProgress | None) -> Steps[ModelInfo]:
-        if on_progress is None:
-            with launch_bar(name) as show:
-                return (yield from self._wait_ready(name, show))
-        while True:
-            progress = yield from self._fetch(Progress, "GET", model_path(name, "/progress"))
-            if progress.error:
-                raise errors.LaunchError(progress.error, 400, "launch_failed")
-            on_progress(progress)
-            if progress.stage == "ready":
-                return (yield from self._fetch(ModelInfo, "GET", model_path(name)))
-            yield Pause(_POLL_SECONDS)
-
     def _describe(self, name: str) -> Steps[ModelInfo]:
         """An alias or a hub id can have slashes, which in a path could make it another route."""
         if "/" in name:
@@ -332,7 +316,7 @@ class Routes(DeploymentRoutes[IsAsync], RolloutRoutes[IsAsync]):
         info = yield from self._describe(model)
         model = info.id
         if not info.ready_replicas and info.status != "IDLE":
-            info = yield from self._wait_ready(model, None)
+            info = yield from self._follow(model, "/progress", None)
         check_task(model, info.task or "chat", "chat")
         if not info.reading:
             yield from when_allowed(
