@@ -64,7 +64,9 @@ def heap_in_use(cluster, pid):
     eventually((note := cluster.plugin / f"{pid}.heap").exists)
     blocks, allocated = map(int, note.read_text().split())
     note.unlink()
-    return f"{blocks} Python blocks, {allocated / 2**20:.1f} MiB from malloc"
+    # A request that is abandoned before its image is encoded leaves its pixels in a cache that fills slowly.
+    pixels = sum(own["stats"].get("pixel_bytes", 0) for own in cluster.replicas() if own["pid"] == pid)
+    return f"{blocks} Python blocks, {allocated / 2**20:.1f} MiB from malloc ({pixels / 2**20:.1f} of pixels)"
 
 
 def compare(warm, last, has_kills=False):

@@ -257,7 +257,8 @@ class NativeBackend(TorchBackend):
         self.inbox.put(partial(self._engine.drop, request_id))
 
     def stats(self) -> dict[str, int]:
-        return self._engine.stats() | (self._ranks.stats() if self._ranks else {})
+        pixels = {"pixel_bytes": self.inputs.stats()["pixel_bytes"]}
+        return self._engine.stats() | pixels | (self._ranks.stats() if self._ranks else {})
 
     def share_cores(self, count: int) -> None:
         (self._ranks.share_cores if self._ranks else super().share_cores)(count)
