@@ -98,8 +98,8 @@ def drain(
             return
         undoing = f"`vlplat drain {shlex.quote(worker)} --undo`"
         if models := client.drain(worker, wait=False).models:
-            say(f"Moving off {worker}: {some_of(models)}")
             try:
+                say(f"Moving off {worker}: {some_of(models)}")
                 client.drain(worker)
             except KeyboardInterrupt:
                 say(f"The drain goes on in the server. {undoing} ends it.")
