@@ -49,7 +49,7 @@ def test_named_site_may_chat_with_a_keyless_server_and_do_nothing_else(tmp_path)
 @pytest.mark.parametrize("origin", [PAGE, "*"])
 def test_any_origin_does_not_open_a_keyless_server(origin):
     access = Access(Mock(keys={}, has_lost_keys=False), False, None, ["*"])
-    scope = {"headers": [(b"host", b"127.0.0.1"), (b"origin", origin.encode())]}
+    scope = {"scheme": "http", "headers": [(b"host", b"127.0.0.1"), (b"origin", origin.encode())]}
     with pytest.raises(VlplatError, match="only if --allow-origin names that site"):
         asyncio.run(access.check(Requires("chat"), scope))
 

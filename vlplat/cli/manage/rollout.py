@@ -10,7 +10,6 @@ from vlplat.cli.flags import AsJson, Name
 from vlplat.cli.terminal import naming_flags, print_json, print_table, say, some_of
 from vlplat.protocol.errors import VlplatError
 from vlplat.protocol.launch import OPTIONS, flag_of
-from vlplat.protocol.models import Progress
 
 _FLAGS = {name: flag for name, flag in flags.LAUNCH.items() if name != "name"}
 
@@ -42,6 +41,7 @@ def update(
 ) -> None:
     """Give a running model another checkpoint or other options, while it answers. The rest are kept."""
     from vlplat.cli.launch import progress_display
+    from vlplat.protocol.models import Progress
 
     changes = _changes(invocation, options, unset or [])
     if cancel and (changes or model or stop_first):

@@ -159,6 +159,7 @@ class Supervisor:
         return model.describe()
 
     async def update(self, name: str, request: UpdateRequest) -> UpdateStarted:
+        self._reconciler.find(name)  # a wrong name is said first
         await self._require_worker()
         return await self._rollouts.update(name, request)
 

@@ -1,8 +1,11 @@
 """Tensor parallelism through a real server, with gloo."""
 
+import itertools
+
 import pytest
 
 from tests.support.adapters import train
+from tests.support.photos import NAMES, photo, user
 from tests.support.quantize import quantize_fp8
 from tests.support.ranks import assert_on_loopback, assert_same_answers, harm, mixed_answers, rank_processes
 from tests.support.server import eventually, has_ended
@@ -26,7 +29,14 @@ def launch(site):
 def test_two_ranks_answer_as_one_on_loopback_and_end_together(site, tiny, launch):
     name = launch(tiny("qwen3_vl"), 2)
     assert_same_answers(mixed_answers(site, name), mixed_answers(site, "tiny"))
-    eventually(lambda: site.replica(name)["stats"].get("images_shared"))
+    widths = itertools.count(60)
+
+    def shares_new_images():  # it does where two are ready at the same moment
+        images = [photo(NAMES[0], (next(widths), 70)) for _ in range(2)]
+        site.chat(name, user(*images, "Compare."), max_tokens=1).raise_for_status()
+        return site.replica(name)["stats"].get("images_shared")
+
+    eventually(shares_new_images)
     assert_on_loopback(site, name)
     log = site.http.get(f"/v1/models/{name}/logs").text.splitlines()
     assert any("[rank 0] " in line and "Ready: " in line for line in log)
