@@ -1,6 +1,6 @@
 """How long one key's chat waits for its first token while another key keeps a replica busy.
 
-    python -m benchmarks.key_fairness MODEL [--max-running 8] [--waiting 200] [--chats 30] [--backend NAME]
+    python -m benchmarks.key_fairness MODEL [--max-running 8] [--waiting 200] [--chats 30] [--tokens 64]
 
 It starts a server of its own. The busy key first keeps the batch just full, and then a queue behind it too.
 Every request has a new photograph. It fails if the queue makes the median or the mean over twice as long.
@@ -21,7 +21,6 @@ import httpx
 from benchmarks.fairness import photograph
 from tests.support.cluster import Cluster, make_keys
 
-ANSWER_TOKENS = 32, 96  # of the busy key's requests
 MOST_RATIO = 2.0
 
 
@@ -32,10 +31,10 @@ def body(tokens):
     return {"model": "m", "messages": [message], "max_tokens": tokens, "ignore_eos": True}
 
 
-async def first_token_seconds(url, keys, busy_clients, chats):
-    """Each chat's, and how many requests the busy key finished in a second."""
+async def first_token_seconds(site, keys, max_running, waiting, chats, tokens):
+    """Each chat's, and how many requests the replica had before each."""
     finished, limits = [], httpx.Limits(max_connections=None)
-    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False, limits=limits) as client:
+    async with httpx.AsyncClient(base_url=site.url, timeout=None, trust_env=False, limits=limits) as client:
 
         async def ask(name, asked):
             headers = {"authorization": f"Bearer {keys[name]}"}
@@ -43,23 +42,27 @@ async def first_token_seconds(url, keys, busy_clients, chats):
 
         async def keep_asking():
             while True:
-                await ask("batch", await asyncio.to_thread(body, random.randint(*ANSWER_TOKENS)))
+                await ask(
+                    "batch", await asyncio.to_thread(body, random.randint(tokens // 2, tokens * 3 // 2))
+                )
                 finished.append(time.monotonic())
 
         async with asyncio.TaskGroup() as group:
-            busy = [group.create_task(keep_asking()) for _ in range(busy_clients)]
-            while len(finished) < 8:
+            busy = [group.create_task(keep_asking()) for _ in range(max_running + waiting)]
+            while len(finished) < max_running:
                 await asyncio.sleep(0.1)
-            waits, began, pause = [], time.monotonic(), 1.0
+            waits, held, pause = [], [], 1.0
             for _ in range(chats):
                 await asyncio.sleep(random.uniform(0, 2 * pause))  # so that chats fall anywhere in a step
+                [replica] = (await asyncio.to_thread(site.http.get, "/v1/models/m/replicas")).json()
+                held.append(replica["stats"]["open"])
                 asked, sent = await asyncio.to_thread(body, 1), time.monotonic()
                 await ask("chat", asked)
                 waits.append(time.monotonic() - sent)
                 pause = statistics.median(waits)
             for task in busy:
                 task.cancel()
-    return waits, sum(end > began for end in finished) / (time.monotonic() - began)
+    return waits, held
 
 
 def main():
@@ -68,6 +71,7 @@ def main():
     parser.add_argument("--max-running", type=int, default=8)
     parser.add_argument("--waiting", type=int, default=200)
     parser.add_argument("--chats", type=int, default=30)
+    parser.add_argument("--tokens", type=int, default=64, help="in the busy key's answers, give or take half")
     parser.add_argument("--backend", default="native")
     arguments, runs = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as root, Cluster(Path(root)) as cluster:
@@ -76,11 +80,14 @@ def main():
         cluster.site.launch(arguments.model, "m", **options)
         keys = make_keys(cluster.site, "batch", "chat")
         for waiting in 0, arguments.waiting:
-            clients = arguments.max_running + waiting
-            waits, rate = asyncio.run(first_token_seconds(cluster.site.url, keys, clients, arguments.chats))
+            waits, held = asyncio.run(
+                first_token_seconds(
+                    cluster.site, keys, arguments.max_running, waiting, arguments.chats, arguments.tokens
+                )
+            )
             runs.append([statistics.median(waits), statistics.mean(waits), max(waits)])
             times = "median {:.2f} s, mean {:.2f} s, at most {:.2f} s".format(*runs[-1])
-            print(f"{waiting} waiting: {times}; the busy key finished {rate:.2f} a second", flush=True)
+            print(f"{waiting} waiting: {times}; the replica had {min(held)} to {max(held)} open", flush=True)
     ratios = [queued / alone for alone, queued in zip(*runs, strict=True)]
     print("Ratios: median {:.2f}, mean {:.2f}, longest {:.2f}".format(*ratios))
     sys.exit(max(ratios[:2]) > MOST_RATIO)
