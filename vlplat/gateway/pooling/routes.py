@@ -81,7 +81,7 @@ class PoolingResponse(CancellableResponse):
                 batch = PoolingBatch(router, route, metrics, record)
                 reply = await self._reply(batch)
             outcome = record.outcome = "stop"
-            await self._service.usage.count_before_reply(record, scope["state"]["caller"])
+            await self._service.usage.count_before_reply(record, self._caller)
             await Response(reply, media_type="application/json")(scope, receive, send)
         except Exception as error:  # noqa: BLE001 (the client is told)
             refusal = as_logged_error(error, "The request", self._id)
